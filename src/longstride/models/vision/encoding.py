@@ -1,11 +1,12 @@
 """Runs a vision tower on one image, in pieces between which the engine can take steps.
 
-The work is a list of stages: the embedding, two for each layer, and the merger. A stage has one task for each block of
-patches. The blocks depend on the image's shape alone, so no bit depends on which tasks run together, or when.
+After one task that lays the image out, the work is a list of stages: the embedding, two for each layer, and the merger.
+A stage has one task for each block of patches. The blocks depend on the image's shape alone, so no bit depends on which
+tasks run together, or when.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from longstride.models.vision.layers import Patches, VisionLayer
+from longstride.models.vision.layers import VisionLayer
 from longstride.models.vision.tower import NUM_CHANNELS, VisionTower
 from longstride.models.vision.workers import Task, Workers
 
@@ -43,32 +44,19 @@ class Encoding:
 
     def __init__(self, tower: VisionTower, pixels: Pixels) -> None:
         activations = _Activations(tower, pixels)
-        num_patches = len(activations.residual)
-        block_size = min(num_patches, _block_size(tower))
-        blocks = [slice(start, start + block_size) for start in range(0, num_patches, block_size)]
-
-        def stage(function: Callable[[slice], None], multiplications_per_patch: int) -> _Stage:
-            tasks: deque[Task] = deque(partial(function, block) for block in blocks)
-            return _Stage(tasks, 2 * block_size * multiplications_per_patch)
-
-        size = tower.hidden_size
-        self._stages = deque([stage(activations.embed, size * size)])
-        for layer in tower.layers:
-            self._stages.append(stage(partial(activations.project, layer), 3 * size * size))
-            attend_cost = 2 * num_patches * size + size * size + layer.mlp.num_weights
-            self._stages.append(stage(partial(activations.attend, layer), attend_cost))
-        self._stages.append(stage(activations.merge, size * (tower.patches_per_token * size + tower.out_size)))
         self._embeddings = activations.embeddings
+        self._later_stages = _list_stages(tower, activations)
+        self._stage: _Stage | None = next(self._later_stages)
 
     @property
     def is_done(self) -> bool:
-        return not self._stages
+        return self._stage is None
 
     def advance(self, workers: Workers, max_flops: float) -> float:
         """Runs tasks until about that much work is done, and returns how much it was."""
         flops = 0
-        while self._stages and flops < max_flops:
-            stage = self._stages[0]
+        while self._stage and flops < max_flops:
+            stage = self._stage
             tasks: list[Task] = []
             while stage.tasks and (flops < max_flops or len(tasks) % workers.num_parallel):
                 tasks.append(stage.tasks.popleft())
@@ -76,7 +64,7 @@ class Encoding:
 
             workers.run(tasks)
             if not stage.tasks:
-                self._stages.popleft()
+                self._stage = next(self._later_stages, None)
         return flops
 
     def result(self) -> Tensor:
@@ -89,12 +77,32 @@ def activation_bytes(tower: VisionTower, num_tokens: int) -> int:
     """Estimates the device memory that the encoding of an image with that many tokens takes, beside the weights."""
     num_patches = num_tokens * tower.patches_per_token
     gemm_bytes = tower.gemm_dtype.itemsize
-    patch_bytes = tower.hidden_size * (2 * FLOAT32_BYTES + 3 * gemm_bytes) + NUM_CHANNELS * tower.patch_size**2
+    patch_bytes = tower.hidden_size * (2 * FLOAT32_BYTES + 3 * gemm_bytes) + 2 * NUM_CHANNELS * tower.patch_size**2
     whole_image = num_patches * patch_bytes + num_tokens * tower.embedding_bytes
 
     intermediate_size = tower.layers[0].mlp.up.out_features
     temporaries = 8 * tower.hidden_size * FLOAT32_BYTES + 3 * intermediate_size * gemm_bytes
     return whole_image + min(num_patches, GPU_BLOCK_PATCHES) * temporaries
+
+
+def _list_stages(tower: VisionTower, activations: "_Activations") -> Iterator[_Stage]:
+    """Yields the stages one by one, so that a GPU need not wait for the whole list."""
+    num_patches = len(activations.residual)
+    size = tower.hidden_size
+    yield _Stage(deque([activations.lay_out]), num_patches * size)
+
+    block_size = min(num_patches, _block_size(tower))
+    blocks = [slice(start, start + block_size) for start in range(0, num_patches, block_size)]
+
+    def stage(function: Callable[[slice], None], multiplications_per_patch: int) -> _Stage:
+        tasks: deque[Task] = deque(partial(function, block) for block in blocks)
+        return _Stage(tasks, 2 * block_size * multiplications_per_patch)
+
+    yield stage(activations.embed, size * size)
+    for layer in tower.layers:
+        yield stage(partial(activations.project, layer), 3 * size * size)
+        yield stage(partial(activations.attend, layer), 2 * num_patches * size + size * size + layer.mlp.num_weights)
+    yield stage(activations.merge, size * (tower.patches_per_token * size + tower.out_size))
 
 
 def _block_size(tower: VisionTower) -> int:
@@ -104,7 +112,7 @@ def _block_size(tower: VisionTower) -> int:
 
 
 class _Activations:
-    """Holds what lasts from one stage to the next. Each public method is a stage's task, and writes only its block."""
+    """Holds what lasts from one stage to the next. Each public method is a task. One with a block writes only that."""
 
     def __init__(self, tower: VisionTower, pixels: Pixels) -> None:
         self._tower = tower
@@ -113,39 +121,45 @@ class _Activations:
         self._num_rows = height // tower.token_size * tower.merge_size
         self._num_columns = width // tower.token_size * tower.merge_size
 
-        self._coordinates = self._upload(self._list_patches(), torch.int64)
-        image = self._upload(pixels.values, torch.uint8)
-        cropped = image[: self._num_rows * tower.patch_size, : self._num_columns * tower.patch_size]
-        self._pixels = cropped.view(self._num_rows, tower.patch_size, self._num_columns, tower.patch_size, NUM_CHANNELS)
-        self._mean, self._std = self._upload(np.array([pixels.mean, pixels.std], np.float32), torch.float32)
+        self._image = self._upload(pixels.values, torch.uint8)
+        mean, std = np.array([pixels.mean, pixels.std])[..., None, None]
+        self._scale, self._shift = self._upload(np.array([1 / 255 / std, -mean / std], np.float32), torch.float32)
 
-        num_patches = len(self._coordinates)
-        num_tokens = num_patches // tower.patches_per_token
-        empty = partial(torch.empty, dtype=torch.float32, device=device)
-        self.residual = empty(num_patches, tower.hidden_size)
-        self._mlp_outputs: dict[int, Tensor] = {}  # by the start of their block, until they are added to the residual
-        self.embeddings = empty(num_tokens, tower.out_size, dtype=tower.ops.activation_dtype)
-        self._cos_sin = empty(num_patches, 2, tower.head_dim // 2)
+        num_patches = self._num_rows * self._num_columns
+        empty = partial(torch.empty, device=device)
+        self._patches = empty(num_patches, NUM_CHANNELS, tower.patch_size, tower.patch_size, dtype=torch.uint8)
+        self._cos_sin = empty(num_patches, 2, tower.head_dim // 2, dtype=torch.float32)
+        self.residual = empty(num_patches, tower.hidden_size, dtype=torch.float32)
+        self._addends: dict[int, Tensor] = {}  # by the start of their block, until a norm adds them to the residual
+        self.embeddings = empty(
+            num_patches // tower.patches_per_token, tower.out_size, dtype=tower.ops.activation_dtype
+        )
         self._attention = tower.ops.new_vision_attention(num_patches, tower.num_heads, tower.head_dim, tower.gemm_dtype)
 
+    def lay_out(self) -> None:
+        """Lists the whole image's pixels and positions, patch by patch."""
+        tower = self._tower
+        patch_size = tower.patch_size
+        cropped = self._image[: self._num_rows * patch_size, : self._num_columns * patch_size]
+        self._list_by_token(self._patches, cropped.unfold(0, patch_size, patch_size).unfold(1, patch_size, patch_size))
+        self._list_by_token(self.residual, tower.embed_positions(self._num_rows, self._num_columns))
+        if tower.rope:
+            self._list_by_token(self._cos_sin, tower.rope.cos_sin(self._num_rows, self._num_columns))
+
     def embed(self, block: slice) -> None:
-        rows, columns = self._coordinates[block].unbind(1)
-        normalized = (self._pixels[rows, :, columns].float() / 255 - self._mean) / self._std
-        patches = Patches(normalized.permute(0, 3, 1, 2), self._coordinates[block], self._num_rows, self._num_columns)
-        self.residual[block] = self._tower.embed(patches)
-        if self._tower.rope:
-            self._cos_sin[block] = self._tower.rope.cos_sin(patches)
+        normalized = torch.addcmul(self._shift, self._patches[block], self._scale)
+        self._addends[block.start] = self._tower.embed(normalized)
 
     def project(self, layer: VisionLayer, block: slice) -> None:
-        projected = layer.project(self.residual[block], self._mlp_outputs.pop(block.start, None))
+        projected = layer.project(self.residual[block], self._addends.pop(block.start))
         cos_sin = self._cos_sin[block] if self._tower.rope else None
         self._attention.store(block, projected, cos_sin)
 
     def attend(self, layer: VisionLayer, block: slice) -> None:
-        self._mlp_outputs[block.start] = layer.finish(self.residual[block], self._attention.attend(block))
+        self._addends[block.start] = layer.finish(self.residual[block], self._attention.attend(block))
 
     def merge(self, block: slice) -> None:
-        self.residual[block] += self._mlp_outputs.pop(block.start)
+        self.residual[block] += self._addends.pop(block.start)
         tokens = self._tower.merge(self.residual[block])
         first = block.start // self._tower.patches_per_token
         self.embeddings[first : first + len(tokens)] = tokens
@@ -156,9 +170,8 @@ class _Activations:
         self._tower.ops.upload(tensor, values)
         return tensor
 
-    def _list_patches(self) -> NDArray[np.int64]:
-        """Returns the row and the column of each patch, token by token."""
+    def _list_by_token(self, out: Tensor, grid: Tensor) -> None:
+        """Copies [rows, columns, ...] to [patches, ...], in the tower's order of patches."""
         merge_size = self._tower.merge_size
-        grid = np.indices((self._num_rows, self._num_columns), np.int64).transpose(1, 2, 0)
-        squares = grid.reshape(-1, merge_size, self._num_columns // merge_size, merge_size, 2).swapaxes(1, 2)
-        return squares.reshape(-1, 2)
+        squares = grid.unflatten(1, (-1, merge_size)).unflatten(0, (-1, merge_size)).transpose(1, 2)
+        out.view(squares.shape).copy_(squares)

@@ -5,14 +5,7 @@ from torch.nn import functional
 
 from longstride.checkpoint.config import ModelConfig
 from longstride.models.layers.rope import read_sectioned_mrope_axes
-from longstride.models.vision.layers import (
-    MLP,
-    AxialRope,
-    Patches,
-    PositionGrid,
-    VisionLayer,
-    read_activation,
-)
+from longstride.models.vision.layers import MLP, AxialRope, PositionGrid, VisionLayer, as_frames, read_activation
 from longstride.models.vision.tower import NUM_CHANNELS, VisionTower, read_vision_config
 from longstride.models.vision.weights import TowerLoader
 
@@ -61,9 +54,11 @@ class Glm4vTower(VisionTower):
         merger_size = vision.get_size("intermediate_size")
         self._merger = _load_gated_mlp(loader, f"{PREFIX}.merger", out_size, merger_size, activation)
 
-    def embed(self, patches: Patches) -> Tensor:
-        embeddings = self._patch_embedding(patches.as_frames(self._num_frames))
-        return self._patch_norm(embeddings) + self._positions(patches)
+    def embed_positions(self, num_rows: int, num_columns: int) -> Tensor:
+        return self._positions(num_rows, num_columns)
+
+    def embed(self, patches: Tensor) -> Tensor:
+        return self._patch_norm(self._patch_embedding(as_frames(patches, self._num_frames)))
 
     def merge(self, hidden_states: Tensor) -> Tensor:
         by_token = self._final_norm(hidden_states).view(-1, self.patches_per_token, self.hidden_size)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from longstride.checkpoint.config import ModelConfig
-from longstride.models.vision.layers import MLP, Patches, VisionLayer, read_activation
+from longstride.models.vision.layers import MLP, VisionLayer, read_activation
 from longstride.models.vision.tower import NUM_CHANNELS, VisionTower, read_vision_config
 from longstride.models.vision.weights import TowerLoader
 
@@ -51,9 +51,11 @@ class Idefics3Tower(VisionTower):
         self._final_norm = loader.layer_norm(f"{PREFIX}.post_layernorm", size, eps)
         self._connector = loader.linear(CONNECTOR, self.out_size, self._merged_size, bias=False)
 
-    def embed(self, patches: Patches) -> Tensor:
-        rows, columns = patches.coordinates.unbind(1)
-        return self._patch_embedding(patches.pixels.flatten(1)) + self._positions[rows, columns]
+    def embed_positions(self, num_rows: int, num_columns: int) -> Tensor:
+        return self._positions
+
+    def embed(self, patches: Tensor) -> Tensor:
+        return self._patch_embedding(patches.flatten(1))
 
     def merge(self, hidden_states: Tensor) -> Tensor:
         """In our order of patches, the model's pixel shuffle is only a view."""

@@ -12,19 +12,6 @@ from longstride.kernels.ops.multimodal import VISION_ACTIVATIONS
 from longstride.models.vision.weights import Linear, Norm, TowerLoader
 
 
-class Patches(NamedTuple):
-    """Some patches of an image."""
-
-    pixels: Tensor  # normalized float32 [patches, channels, patch_size, patch_size]
-    coordinates: Tensor  # int64 [patches, 2]: the row and the column
-    num_rows: int  # of patches, in the whole image
-    num_columns: int
-
-    def as_frames(self, num_frames: int) -> Tensor:
-        """Returns the flattened patches of a video that shows the image in each of its frames."""
-        return self.pixels[:, :, None].expand(-1, -1, num_frames, -1, -1).flatten(1)
-
-
 class MLP(NamedTuple):
     """A feed-forward network, which is gated if it has a `gate`."""
 
@@ -52,8 +39,8 @@ class VisionLayer(NamedTuple):
     mlp_norm: Norm
     mlp: MLP
 
-    def project(self, residual: Tensor, addend: Tensor | None) -> Tensor:
-        """Adds the previous MLP's output to some patches, and returns their queries, keys and values, side by side."""
+    def project(self, residual: Tensor, addend: Tensor) -> Tensor:
+        """Adds the previous output to some patches, and returns their queries, keys and values, side by side."""
         return self.qkv(self.attention_norm(residual, self.qkv.dtype, addend))
 
     def finish(self, residual: Tensor, attended: Tensor) -> Tensor:
@@ -74,10 +61,12 @@ class AxialRope:
         exponents = torch.arange(0, axis_dim, 2, dtype=torch.float32) / axis_dim
         self._inv_freq = (1.0 / parameters.get_float("rope_theta", 1e4) ** exponents).to(device)
 
-    def cos_sin(self, patches: Patches) -> Tensor:
-        """Returns float32 [patches, 2, head_dim / 2]."""
-        angles = (patches.coordinates[:, :, None] * self._inv_freq).flatten(1)
-        return torch.stack([angles.cos(), angles.sin()], dim=1)
+    def cos_sin(self, num_rows: int, num_columns: int) -> Tensor:
+        """Returns float32 [rows, columns, 2, head_dim / 2] for an image with that many patches."""
+        positions = torch.arange(max(num_rows, num_columns), device=self._inv_freq.device)
+        angles = positions[:, None] * self._inv_freq
+        table = torch.stack([angles.cos(), angles.sin()], dim=1)
+        return torch.cat(torch.broadcast_tensors(table[:num_rows, None], table[None, :num_columns]), dim=-1)
 
 
 class PositionGrid:
@@ -92,19 +81,18 @@ class PositionGrid:
         self._mode = mode
         self._align_corners = align_corners
 
-    def __call__(self, patches: Patches) -> Tensor:
-        rows, columns = patches.coordinates.unbind(1)
-        x = self._normalize(columns, patches.num_columns)
-        y = self._normalize(rows, patches.num_rows)
-        points = torch.stack([x, y], dim=1)[None, None]
-        sampled = functional.grid_sample(self._table, points, self._mode, "border", self._align_corners)
-        return sampled[0, :, 0].T
+    def __call__(self, num_rows: int, num_columns: int) -> Tensor:
+        """Returns float32 [rows, columns, hidden_size] for an image with that many patches."""
+        size = (num_rows, num_columns)
+        stretched: Tensor = functional.interpolate(
+            self._table, size, mode=self._mode, align_corners=self._align_corners
+        )
+        return stretched[0].permute(1, 2, 0)
 
-    def _normalize(self, indices: Tensor, size: int) -> Tensor:
-        """Maps indices along one side to the range from -1 to 1."""
-        if self._align_corners:
-            return indices / max(size - 1, 1) * 2 - 1
-        return (indices + 0.5) / size * 2 - 1
+
+def as_frames(patches: Tensor, num_frames: int) -> Tensor:
+    """Returns the flattened patches of a video that shows the image in each of its frames."""
+    return patches[:, :, None].expand(-1, -1, num_frames, -1, -1).flatten(1)
 
 
 def read_activation(config: Settings, default: str) -> str:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from longstride.checkpoint.config import ModelConfig
 from longstride.models.layers.rope import read_interleaved_mrope_axes
-from longstride.models.vision.layers import MLP, AxialRope, Patches, PositionGrid, VisionLayer, read_activation
+from longstride.models.vision.layers import MLP, AxialRope, PositionGrid, VisionLayer, as_frames, read_activation
 from longstride.models.vision.tower import NUM_CHANNELS, VisionTower, read_vision_config
 from longstride.models.vision.weights import TowerLoader
 
@@ -56,8 +56,11 @@ class Qwen35Tower(VisionTower):
             activation="gelu",
         )
 
-    def embed(self, patches: Patches) -> Tensor:
-        return self._patch_embedding(patches.as_frames(self._num_frames)) + self._positions(patches)
+    def embed_positions(self, num_rows: int, num_columns: int) -> Tensor:
+        return self._positions(num_rows, num_columns)
+
+    def embed(self, patches: Tensor) -> Tensor:
+        return self._patch_embedding(as_frames(patches, self._num_frames))
 
     def merge(self, hidden_states: Tensor) -> Tensor:
         return self._merger(self._merger_norm(hidden_states).view(-1, self._merged_size))

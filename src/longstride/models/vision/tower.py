@@ -7,7 +7,7 @@ from torch import Tensor
 
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.settings import Settings
-from longstride.models.vision.layers import AxialRope, Patches, VisionLayer
+from longstride.models.vision.layers import AxialRope, VisionLayer
 from longstride.models.vision.weights import TowerLoader
 
 NUM_CHANNELS = 3
@@ -53,8 +53,12 @@ class VisionTower(ABC):
         return self.out_size * self.ops.activation_dtype.itemsize
 
     @abstractmethod
-    def embed(self, patches: Patches) -> Tensor:
-        """Returns the first layer's input: [patches, hidden_size]."""
+    def embed_positions(self, num_rows: int, num_columns: int) -> Tensor:
+        """Returns the position embeddings of an image with that many patches: [rows, columns, hidden_size]."""
+
+    @abstractmethod
+    def embed(self, patches: Tensor) -> Tensor:
+        """Embeds normalized [patches, channels, patch_size, patch_size], without their positions."""
 
     @abstractmethod
     def merge(self, hidden_states: Tensor) -> Tensor:
