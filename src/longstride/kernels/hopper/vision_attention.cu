@@ -15,7 +15,7 @@ constexpr int NUM_CHUNKS = HEAD_DIM / 8;
 constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
 constexpr int KEY_STEPS = TILE_PATCHES / 16;
 constexpr int TILES_AHEAD = NUM_STAGES / 2;  // the other stages let the warpgroups drift apart
-constexpr float MAX_EXPONENT = 8;            // a probability may reach 2^8 before the sums are rescaled
+constexpr float MAX_TILE_SUM = 8192;  // of a lane's probabilities, before the sums are rescaled; float16 holds it
 
 // One head's queries, keys or values for some patches, in chunks of 8 dimensions.
 struct alignas(128) Tile {
@@ -59,52 +59,64 @@ struct VisionArguments {
 using Scores = float[TILE_PATCHES / 2];
 using Probabilities = u32[KEY_STEPS][4];
 
+DEVICE float max_over_quad(float value) {
+  value = fmaxf(value, __shfl_xor_sync(~0u, value, 1));
+  return fmaxf(value, __shfl_xor_sync(~0u, value, 2));
+}
+
 // An online softmax whose reference is a score near the maximum, so that few tiles need to find their maximum.
 struct LazySoftmax {
   float acc[HEAD_DIM / 2] = {};
-  float reference[2] = {};
+  float reference[2];
   float running_sum[2] = {};  // over this lane's keys
 
-  // Replaces a tile's scores by their probabilities, relative to the reference.
-  DEVICE void exponentiate(Scores& scores, float scale_log2, bool is_first) {
-    int largest[2] = {};  // positive floats have the order of their bits, and Hopper compares three integers at once
+  DEVICE void start(const Scores& scores, float scale_log2) {
     UNROLL
-    for (int i = 0; i < TILE_PATCHES / 2; i += 2) {
-      int h = i / 2 % 2;
-      scores[i] = fmaf(scores[i], scale_log2, -reference[h]);
-      scores[i + 1] = fmaf(scores[i + 1], scale_log2, -reference[h]);
-      largest[h] = max(largest[h], max(__float_as_int(scores[i]), __float_as_int(scores[i + 1])));
-    }
-    bool is_large = max(largest[0], largest[1]) > __float_as_int(MAX_EXPONENT);
-    if (__any_sync(~0u, is_large || is_first)) move_reference(scores, is_first);
+    for (int h = 0; h < 2; ++h) reference[h] = scale_log2 * find_maximum(scores, h);
+  }
 
+  // Tries a tile with the present reference. Only if a probability comes out too large does it look for the maximum.
+  DEVICE void add_tile(Probabilities& probabilities, const Scores& scores, float scale_log2) {
+    float tile_sum[2];
+    exponentiate(probabilities, tile_sum, scores, scale_log2);
+    if (__builtin_expect(__any_sync(~0u, fmaxf(tile_sum[0], tile_sum[1]) > MAX_TILE_SUM), false)) {
+      move_reference(scores, tile_sum, scale_log2);
+      exponentiate(probabilities, tile_sum, scores, scale_log2);
+    }
     UNROLL
-    for (int i = 0; i < TILE_PATCHES / 2; i += 2) {
-      scores[i] = fast_exp2(scores[i]);
-      scores[i + 1] = fast_exp2(scores[i + 1]);
-      running_sum[i / 2 % 2] += scores[i] + scores[i + 1];
+    for (int h = 0; h < 2; ++h) running_sum[h] += tile_sum[h];
+  }
+
+  DEVICE void exponentiate(Probabilities& probabilities, float (&tile_sum)[2], const Scores& scores, float scale_log2) {
+    UNROLL
+    for (int i = 0; i < TILE_PATCHES / 4; ++i) {
+      int h = i % 2;
+      float first = fast_exp2(fmaf(scores[2 * i], scale_log2, -reference[h]));
+      float second = fast_exp2(fmaf(scores[2 * i + 1], scale_log2, -reference[h]));
+      tile_sum[h] = i < 2 ? first + second : tile_sum[h] + (first + second);
+      probabilities[i / 4][i % 4] = pack_halves(first, second);
     }
   }
 
   // Moves the reference to the tile's maximum, for a query that needs it. The other queries keep their bits.
-  DEVICE void move_reference(Scores& exponents, bool is_first) {
+  DEVICE void move_reference(const Scores& scores, const float (&tile_sum)[2], float scale_log2) {
     UNROLL
     for (int h = 0; h < 2; ++h) {
-      float largest = NEGATIVE_INFINITY;
-      UNROLL
-      for (int i = 2 * h; i < TILE_PATCHES / 2; i += 4) largest = fmaxf(largest, fmaxf(exponents[i], exponents[i + 1]));
-      largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 1));
-      largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 2));
-
-      float shift = is_first || largest > MAX_EXPONENT ? largest : 0.0f;
-      float correction = is_first ? 0.0f : fast_exp2(-shift);
-      reference[h] += shift;
+      float maximum = scale_log2 * find_maximum(scores, h);
+      float moved = max_over_quad(tile_sum[h]) > MAX_TILE_SUM ? maximum : reference[h];
+      float correction = fast_exp2(reference[h] - moved);
+      reference[h] = moved;
       running_sum[h] *= correction;
-      UNROLL
-      for (int i = 0; i < TILE_PATCHES / 4; ++i) exponents[i / 2 * 4 + 2 * h + i % 2] -= shift;
       UNROLL
       for (int i = 0; i < HEAD_DIM / 4; ++i) acc[i / 2 * 4 + 2 * h + i % 2] *= correction;
     }
+  }
+
+  DEVICE static float find_maximum(const Scores& scores, int h) {
+    float maximum = NEGATIVE_INFINITY;
+    UNROLL
+    for (int i = 2 * h; i < TILE_PATCHES / 2; i += 4) maximum = fmaxf(maximum, fmaxf(scores[i], scores[i + 1]));
+    return max_over_quad(maximum);
   }
 };
 
@@ -202,13 +214,14 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) KERNEL_NAME(const V
   start_scores(scores, queries, stage->keys);
   wgmma_commit_and_wait();
   pin_registers(scores);
+  mask_keys_from(scores, args.num_patches);
+  softmax.start(scores, args.scale_log2);
 
   // Each pass multiplies a tile's values, and the next tile's keys. The last multiplies its own keys again, in vain.
   for (int tile = 0; tile < args.num_tiles(); ++tile) {
     bool is_last = tile == args.num_tiles() - 1;
     if (is_last) mask_keys_from(scores, args.num_patches - tile * TILE_PATCHES);
-    softmax.exponentiate(scores, args.scale_log2, tile == 0);
-    round_to_fragments(probabilities, scores);
+    softmax.add_tile(probabilities, scores, args.scale_log2);
 
     Cursor earlier = current;
     const Tile& values = stage->values;

@@ -1,5 +1,7 @@
 """A vision tower's norm and RoPE, each in one pass over its input. The GEMMs and the attention are torch's."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -14,6 +16,7 @@ from longstride.kernels.triton.rms_norm import inverse_rms
 
 # cuDNN is left out, because it compiles a kernel for each new shape of image.
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_MAX_HEADS_PER_PROGRAM = 4  # they share one load of RoPE's factors, which are twice a head's bytes
 
 
 class TritonVisionOps(TritonBase, MultimodalOps):
@@ -65,9 +68,10 @@ class TritonVisionAttention(TorchVisionAttention):
         _, num_heads, patches_per_head, head_dim = self._qkv.shape
         num_patches = len(projected)
         block_m = self.gpu.block_size(16, interpreted=256)
+        heads_per_program = math.gcd(num_heads, _MAX_HEADS_PER_PROGRAM)
         self.gpu.launch(
             vision_split_qkv_kernel,
-            (3 * num_heads, triton.cdiv(num_patches, block_m)),
+            (3 * num_heads // heads_per_program, triton.cdiv(num_patches, block_m)),
             projected_ptr=projected,
             cos_sin_ptr=cos_sin,
             qkv_ptr=self._qkv,
@@ -77,6 +81,7 @@ class TritonVisionAttention(TorchVisionAttention):
             NUM_HEADS=num_heads,
             HEAD_DIM=head_dim,
             TILE_PATCHES=self.tile_patches,
+            HEADS_PER_PROGRAM=heads_per_program,
             BLOCK_M=block_m,
             BLOCK_F=triton.next_power_of_2(head_dim // 2),
         )
@@ -128,22 +133,24 @@ def vision_split_qkv_kernel(
     NUM_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TILE_PATCHES: tl.constexpr,
+    HEADS_PER_PROGRAM: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_F: tl.constexpr,
 ):
-    """Moves one head of a block of patches. The heads of the queries, the keys and the values are numbered in turn."""
+    """Moves some heads of a block of patches. The heads of the queries, keys and values are numbered in turn."""
     pdl_begin()
     HALF: tl.constexpr = HEAD_DIM // 2
-    head = tl.program_id(0).to(tl.int64)
-    patch = tl.program_id(1).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    offs_f = tl.arange(0, BLOCK_F)[None, :]
+    first_head = tl.program_id(0).to(tl.int64) * HEADS_PER_PROGRAM
+    head = first_head + tl.arange(0, HEADS_PER_PROGRAM)[:, None, None]
+    patch = tl.program_id(1).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :, None]
+    offs_f = tl.arange(0, BLOCK_F)[None, None, :]
     mask = (patch < num_patches) & (offs_f < HALF)
 
     source_ptrs = projected_ptr + (patch * 3 * NUM_HEADS + head) * HEAD_DIM + offs_f
     first = to_float32(tl.load(source_ptrs, mask, 0.0))
     second = to_float32(tl.load(source_ptrs + HALF, mask, 0.0))
     if cos_sin_ptr is not None:
-        is_rotated = mask & (head < 2 * NUM_HEADS)
+        is_rotated = mask & (first_head < 2 * NUM_HEADS)
         cos = tl.load(cos_sin_ptr + patch * HEAD_DIM + offs_f, is_rotated, 1.0)
         sin = tl.load(cos_sin_ptr + patch * HEAD_DIM + HALF + offs_f, is_rotated, 0.0)
         rotated_first = first * cos - second * sin
@@ -162,5 +169,5 @@ def _dimension_offsets(offs_f, FIRST: tl.constexpr, TILE_PATCHES: tl.constexpr):
     offsets = FIRST + offs_f
     if TILE_PATCHES > 1:  # then heads are multiples of 8 wide, so each four dimensions of a half lie together
         offsets = offsets // 8 * 8 * TILE_PATCHES + offsets % 8
-        offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 4)), (1, 4))
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 1, 4)), (1, 1, 4))
     return offsets
