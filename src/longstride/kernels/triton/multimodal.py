@@ -6,6 +6,7 @@ from torch import Tensor
 
 from longstride.kernels.layout import NUM_ROPE_AXES, Layout
 from longstride.kernels.ops.multimodal import MultimodalOps
+from longstride.kernels.triton.attention.rope import store_cos_sin
 from longstride.kernels.triton.base import TritonBase
 from longstride.kernels.triton.primitives import pdl_begin
 from longstride.kernels.triton.row_fields import ROW_SLOT
@@ -114,6 +115,4 @@ def mrope_cos_sin_kernel(
         positions = positions + tl.load(token_offsets_ptr + token * NUM_AXES + axes, mask, 0)
 
     angles = positions.to(tl.float32) * tl.load(inv_freq_ptr + offs_f, offs_f < NUM_FREQS, 0)
-    cos_ptrs = cos_sin_ptr + token * 2 * NUM_FREQS + offs_f
-    tl.store(cos_ptrs, scale * tl.cos(angles), mask)
-    tl.store(cos_ptrs + NUM_FREQS, scale * tl.sin(angles), mask)
+    store_cos_sin(cos_sin_ptr, angles, scale, token, offs_f, mask, NUM_FREQS)

@@ -79,13 +79,15 @@ def rope_cos_sin_kernel(
 
     positions = tl.load(positions_ptr + token, token < max_tokens, 0).to(tl.float32)
     inv_freq = tl.load(inv_freq_ptr + offs_f, offs_f < NUM_FREQS, 0)
-    angles = positions * inv_freq
-
     mask = (token < max_tokens) & (offs_f < NUM_FREQS)
-    cos_ptr = cos_sin_ptr + token * 2 * NUM_FREQS
-    tl.store(cos_ptr + offs_f, scale * tl.cos(angles), mask)
-    sin_ptr = cos_ptr + NUM_FREQS
-    tl.store(sin_ptr + offs_f, scale * tl.sin(angles), mask)
+    store_cos_sin(cos_sin_ptr, positions * inv_freq, scale, token, offs_f, mask, NUM_FREQS)
+
+
+@device_function
+def store_cos_sin(cos_sin_ptr, angles, scale, token, offs_f, mask, NUM_FREQS: tl.constexpr):
+    cos_ptrs = cos_sin_ptr + token * 2 * NUM_FREQS + offs_f
+    tl.store(cos_ptrs, scale * tl.cos(angles), mask)
+    tl.store(cos_ptrs + NUM_FREQS, scale * tl.sin(angles), mask)
 
 
 def _tile_tokens(gpu: Gpu, head_dim: int) -> int:
