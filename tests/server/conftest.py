@@ -1,5 +1,6 @@
 import pytest
 
+from longstride import LLM
 from tests.frontend.agents import OutputScripter, write_agent
 from tests.frontend.vocabularies import write_model
 from tests.server.running import server_thread
@@ -8,6 +9,13 @@ from tests.server.running import server_thread
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    """The servers' model through the Python API, which gives the expected outputs."""
+    with LLM(folder, context_length=128, threads=1) as llm:
+        yield llm
 
 
 @pytest.fixture(scope="session")

@@ -1,22 +1,16 @@
 """Starts and ends the engine's process. This imports little, so that a command can start the process first of all."""
 
 import os
-import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 
 from longstride.platform.affinity import select_replica_cpus, thread_bound_to
-from longstride.platform.processes import kill_descendants
+from longstride.platform.processes import kill_descendants, stop_signals_blocked
 from longstride.platform.replica import Replica
 
 MAIN_MODULE = "longstride.engine_process.main"
-
-# A terminal or a supervisor sends these to every process. Only the front end acts on them, since it needs the engine
-# while it drains.
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class EngineProcess:
@@ -34,7 +28,7 @@ class EngineProcess:
         if replica:
             environment |= replica.to_environment()
 
-        with child_socket, _stop_signals_blocked(), thread_bound_to(cpus):
+        with child_socket, stop_signals_blocked(), thread_bound_to(cpus):
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", MAIN_MODULE, str(child_socket.fileno())],
                 stdin=subprocess.PIPE,
@@ -77,13 +71,3 @@ def start_replicas(dp_size: int, cleanup: ExitStack, *, computes_on_cpu: bool) -
         process = EngineProcess(Replica(dp_rank, dp_size), cpus)
         processes.append(cleanup.enter_context(closing(process)))
     return processes
-
-
-@contextmanager
-def _stop_signals_blocked() -> Iterator[None]:
-    """Blocks them on this thread. A child inherits the mask, so it holds from the child's first instruction."""
-    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.models.decoder import Decoder, DecoderLayer, MtpSpec
-from longstride.models.layers.attention import Attention
+from longstride.models.layers.attention import FULL_ATTENTION, Attention
 from longstride.models.layers.base import Layer
 from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.gated_delta_net import GatedDeltaNet
@@ -14,7 +14,6 @@ from longstride.models.layers.moe import MoE, load_moe_weights
 from longstride.models.layers.rope import read_rope
 
 LINEAR_ATTENTION = "linear_attention"
-FULL_ATTENTION = "full_attention"
 MTP_LAYER = "mtp.layers.0"
 
 _Factory = Callable[[ModelBuilder, str], Layer]  # it is given the layer's prefix

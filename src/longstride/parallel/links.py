@@ -2,16 +2,13 @@
 
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-# A supervisor sends these to every process. Only the driver acts on them, because it needs the workers while it drains.
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from longstride.platform.processes import stop_signals_blocked
 
 _LENGTH_BYTES = 4
 
@@ -88,7 +85,7 @@ def spawn_worker(rank: int, module: str) -> Link:
     heartbeats, worker_heartbeats = socket.socketpair()
     python_path = os.pathsep.join(entry for entry in sys.path if entry)
 
-    with worker_commands, worker_heartbeats, _stop_signals_blocked():
+    with worker_commands, worker_heartbeats, stop_signals_blocked():
         fds = [worker_commands.fileno(), worker_heartbeats.fileno()]
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", module, *map(str, fds)],
@@ -106,13 +103,3 @@ def inherit_link() -> Link:
     commands = Channel(socket.socket(fileno=commands_fd))
     heartbeats = Channel(socket.socket(fileno=heartbeats_fd))
     return Link(0, commands, heartbeats)
-
-
-@contextmanager
-def _stop_signals_blocked() -> Iterator[None]:
-    """Blocks the stop signals on this thread. A child inherits the mask, so it is safe from its first instruction."""
-    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)

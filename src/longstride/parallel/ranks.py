@@ -29,6 +29,7 @@ from longstride.parallel.watchdog import AwakeClock, Failure, Progress, Watchdog
 from longstride.platform.affinity import CpuBinding
 from longstride.platform.cores import count_usable_cores
 from longstride.platform.gpus import GPU_PLATFORMS, GpuPlatform
+from longstride.platform.processes import STOP_SIGNALS
 from longstride.platform.replica import this_replica
 
 log = logging.getLogger("longstride")
@@ -133,7 +134,7 @@ class RankCoordinator:
         """Ends start-up. From now on only the driver acts on a stop signal, because it needs the workers to drain."""
         is_main_thread = threading.current_thread() is threading.main_thread()
         if not self.is_driver and is_main_thread:
-            for signum in links.STOP_SIGNALS:
+            for signum in STOP_SIGNALS:
                 signal.signal(signum, signal.SIG_IGN)
         self.gather_object("ready")
 

@@ -1,16 +1,31 @@
-"""Settings of this process as a whole, and the ending of its children. This imports no torch."""
+"""Settings of this process as a whole, and the starting and ending of its children. This imports no torch."""
 
 import ctypes
 import gc
 import platform
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import psutil
 
+# A terminal or a supervisor sends these to every process. Only the parent acts on them, since it needs its children
+# while it drains.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
 _SWITCH_INTERVAL_SECONDS = 0.0005
 _M_ARENA_MAX = -8  # from glibc's malloc.h
+
+
+@contextmanager
+def stop_signals_blocked() -> Iterator[None]:
+    """Blocks the stop signals on this thread. A child inherits the mask, so it is safe from its first instruction."""
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 
 @contextmanager

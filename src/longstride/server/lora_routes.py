@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from longstride.checkpoint.peft import CONFIG_FILE, WEIGHTS_FILE, PeftConfig
 from longstride.checkpoint.sources.local import LocalFolder
 from longstride.errors import LongstrideError, RequestError
-from longstride.server.common.allowed_folder import confine
+from longstride.server.common.allowed_folder import ClientPath, confine
 from longstride.server.common.encoding import json_response
 from longstride.server.common.request_model import RequestModel
 from longstride.server.common.served_model import ServedModel
@@ -19,7 +19,6 @@ from longstride.server.common.served_model import ServedModel
 log = logging.getLogger("longstride")
 
 _MAX_NAME_CHARACTERS = 256
-_MAX_PATH_CHARACTERS = 4096
 _WRONG_PATH = f"lora_path must be a folder inside --allowed-lora-path, with {CONFIG_FILE} and {WEIGHTS_FILE}"
 
 
@@ -32,7 +31,7 @@ class UnloadAdapterBody(RequestModel):
 class LoadAdapterBody(UnloadAdapterBody):
     """Gives a name to the adapter in a folder, which is absolute or relative to --allowed-lora-path."""
 
-    lora_path: str = Field(min_length=1, max_length=_MAX_PATH_CHARACTERS)
+    lora_path: ClientPath
     load_inplace: bool | None = None  # whether it may replace an adapter of that name
 
 

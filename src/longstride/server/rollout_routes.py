@@ -14,13 +14,12 @@ from longstride.checkpoint.sources.local import LocalFolder
 from longstride.config.options import EngineOptions
 from longstride.engine.protocol import UpdateWeights
 from longstride.frontend.engine_control import EngineControl, PauseMode
-from longstride.server.common.allowed_folder import confine
+from longstride.server.common.allowed_folder import ClientPath, confine
 from longstride.server.common.encoding import json_response
 from longstride.server.common.request_model import JsonList, RequestModel
 
 log = logging.getLogger("longstride")
 
-_MAX_PATH_CHARACTERS = 4096
 _MAX_VERSION_CHARACTERS = 256
 _WRONG_PATH = "the weights must be in a folder inside --allowed-weights-path, with no link or shard outside it"
 _SGLANG_PAUSE_MODES: dict[str, PauseMode] = {"abort": "abort", "retract": "keep", "in_place": "keep"}
@@ -41,7 +40,7 @@ class MemoryBody(RequestModel):
 class UpdateFromDiskBody(RequestModel):
     """SGLang's form of an update. The folder is absolute, or relative to --allowed-weights-path."""
 
-    model_path: str = Field(min_length=1, max_length=_MAX_PATH_CHARACTERS)
+    model_path: ClientPath
     weight_version: str | None = Field(None, max_length=_MAX_VERSION_CHARACTERS)
     abort_all_requests: bool = False
     load_format: Literal["auto", "safetensors"] | None = None
@@ -51,7 +50,7 @@ class UpdateFromDiskBody(RequestModel):
 class UpdateBody(RequestModel):
     """prime-rl's form of an update."""
 
-    weight_dir: str = Field(min_length=1, max_length=_MAX_PATH_CHARACTERS)
+    weight_dir: ClientPath
 
 
 def add_routes(app: FastAPI, control: EngineControl, options: EngineOptions) -> None:

@@ -11,7 +11,7 @@ from longstride.checkpoint.quantization.scheme import BitPacking
 from longstride.checkpoint.source import ModelSource
 from tests.checkpoint.formats.gguf.cases import QUANTIZED_MODELS
 from tests.checkpoint.formats.gguf.converter import write_pair
-from tests.checkpoint.quantization.single_weights import FP8_PER_TENSOR, INT4_ASYM, MXFP4, store_weights
+from tests.checkpoint.quantization.single_weights import FP8_PER_TENSOR, INT4_ASYM, MXFP4, MXFP4_BLOCKS, store_weights
 from tests.checkpoint.quantization.writers import (
     auto_round,
     awq,
@@ -26,10 +26,6 @@ from tests.checkpoint.quantization.writers import (
 FP8_BLOCKS = compressed_tensors("float-quantized", "FP8_BLOCK")
 
 
-def as_in_gpt_oss(tensors):
-    return {"weight_blocks": tensors["weight_packed"].unflatten(1, (-1, 16)), "weight_scales": tensors["weight_scale"]}
-
-
 def as_in_deepseek(tensors):
     return {"weight": tensors["weight_packed"].view(torch.int8), "scale": tensors["weight_scale"]}
 
@@ -39,7 +35,7 @@ OTHER_METHODS = [
     modelopt_fp8(),
     fp8_blocks(32),
     FP8_PER_TENSOR.with_config({"quant_method": "fp8"}),
-    MXFP4.with_tensors(as_in_gpt_oss).with_config({"quant_method": "mxfp4"}),
+    MXFP4_BLOCKS,
     MXFP4.with_tensors(as_in_deepseek).with_config(fp8_blocks().config | {"expert_dtype": "fp4"}),
 ]
 

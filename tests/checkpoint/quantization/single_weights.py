@@ -68,3 +68,11 @@ def unpack(loader, weight):
         matrices = torch.empty_like(matrices).scatter_(2, inputs[:, None].expand_as(matrices), matrices)
         matrices = matrices[..., : weight.num_inputs]
     return matrices.flatten(0, 1)
+
+
+def to_mxfp4_blocks(tensors):
+    """Names and shapes them as gpt-oss does."""
+    return {"weight_blocks": tensors["weight_packed"].unflatten(1, (-1, 16)), "weight_scales": tensors["weight_scale"]}
+
+
+MXFP4_BLOCKS = MXFP4.with_tensors(to_mxfp4_blocks).with_config({"quant_method": "mxfp4"})

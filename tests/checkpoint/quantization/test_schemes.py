@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import open_checkpoint
 from longstride.checkpoint.source import ModelSource
+from tests.checkpoint.quantization.single_weights import MXFP4_BLOCKS
 
 pytest.importorskip("compressed_tensors")  # `-m gpu` runs where only the engine's own packages are installed
 
@@ -76,15 +77,10 @@ def to_scalar_scale(tensors):
     return tensors | {"weight_scale": tensors["weight_scale"][0]}
 
 
-def to_mxfp4_blocks(tensors):
-    return {"weight_blocks": tensors["weight_packed"].unflatten(1, (-1, 16)), "weight_scales": tensors["weight_scale"]}
-
-
 GPTQ_WITH_BORROWS = gptq(v1=False).with_tensors(subtract_ones_from_whole_words).with_config(gptq().config)
 AWQ_WITH_OLD_KEYS = awq(96).with_config({"w_bit": 4, "q_group_size": 96, "zero_point": True})
 INT8_PER_TENSOR_ASYM = compressed_tensors("int-quantized", "W8A8", strategy="tensor", symmetric=False)
 FP8_SCALAR_SCALE = FP8_PER_TENSOR.with_tensors(to_scalar_scale).with_config({"quant_method": "fp8"})
-MXFP4_BLOCKS = MXFP4.with_tensors(to_mxfp4_blocks).with_config({"quant_method": "mxfp4"})
 
 SCHEMES = {
     "gptq": Case(gptq(), "int4-zeros", 32),

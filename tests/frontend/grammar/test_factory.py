@@ -4,6 +4,7 @@ import numpy as np
 from longstride.checkpoint.source import ModelSource
 from longstride.engine.protocol import GrammarSpec, ReasoningState
 from longstride.frontend.grammar.factory import MatcherFactory
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 from longstride.frontend.tool_calling.tools import read_tools
 from tests.frontend.agents import EOS, allows_token, xml_call
 from tests.frontend.grammar.harness import STRICT_TOOL, VOCAB_SIZE, GrammarHarness, new_tokenizer, next_bitmask
@@ -21,7 +22,7 @@ def test_a_serialized_spec_gives_the_same_bitmasks_in_a_factory_of_its_own(tmp_p
 
     message = msgspec.msgpack.encode(harness.compile(**request))
     spec = msgspec.msgpack.decode(message, type=GrammarSpec)
-    remote_factory = MatcherFactory.from_model_files(ModelSource(tmp_path), VOCAB_SIZE)
+    remote_factory = MatcherFactory(Tokenizer(ModelSource(tmp_path)), VOCAB_SIZE)
     remote_matcher = remote_factory.grammar_matcher(spec, stop_tokens=[EOS])
 
     call = xml_call("trip", note="", code="07", mode="1", place={"x": 1})

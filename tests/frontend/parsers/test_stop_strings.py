@@ -23,7 +23,7 @@ def test_exactly_the_text_that_cannot_be_part_of_a_stop_string_is_released(chunk
         released += matcher.add(chunk)
 
         starts = [text.index(stop) for stop in stops if stop in text]
-        assert matcher.has_match == bool(starts)
+        assert (matcher.match is not None) == bool(starts)
         if starts:
             assert released == text[: min(starts)]
             return
@@ -48,4 +48,4 @@ def test_a_stop_string_counts_only_if_it_ends_where_stopping_is_allowed(early, l
 
     _, first_end = min(spans, default=(0, len(text)))
     assert released == text[:first_end]
-    assert matcher.has_match == bool(spans)
+    assert (matcher.match is not None) == bool(spans)

@@ -22,7 +22,7 @@ from longstride.checkpoint.tensors import (
 from longstride.checkpoint.weights.pack_spec import PackSpec, RowBlock
 from longstride.checkpoint.weights.reader import MatrixReader
 from longstride.kernels.affine import LOWEST_ZERO_POINT, ZERO_POINT_MASK, ZERO_POINT_STEP
-from longstride.kernels.weights import FP4_VALUES, WeightFormat, dequantize
+from longstride.kernels.weights import E8M0_BIAS, FP4_VALUES, WeightFormat, dequantize
 from longstride.parallel.state import ShardRange
 
 # Quantization tools leave these modules alone, whether or not the config says so.
@@ -33,7 +33,6 @@ _NEVER_QUANTIZED = re.compile(
 # A real hash table may be larger than memory, and a dummy one has no file to stay in.
 _MAX_HASH_TABLE_SIZE = 2**12
 _MAX_BIAS = 0.01
-_E8M0_BIAS = 127
 _SUB_SCALE = 0x11  # a valid byte in every format, with equal nibbles
 
 
@@ -133,7 +132,7 @@ def random_block(shape: tuple[int, int], spec: PackSpec, std: float, generator: 
     if format is WeightFormat.MXFP4:
         values = torch.randint(len(FP4_VALUES), shape, generator=generator, dtype=torch.uint8, device=device)
         exponent = (std / torch.tensor(FP4_VALUES).std()).log2()
-        scale = _E8M0_BIAS + round(float(exponent))
+        scale = E8M0_BIAS + round(float(exponent))
     elif format.dtype == torch.int8:
         max_code = 2 ** (format.bits - 1) - 1
         values = torch.randint(-max_code, max_code + 1, shape, generator=generator, dtype=torch.int8, device=device)

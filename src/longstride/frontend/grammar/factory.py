@@ -1,9 +1,7 @@
 """Builds the matchers that follow a request's tokens on the engine's side."""
 
 from collections.abc import Collection, Sequence
-from typing import Self
 
-from longstride.checkpoint.source import ModelSource
 from longstride.engine.protocol import GrammarSpec
 from longstride.frontend.grammar.backend import GrammarBackend
 from longstride.frontend.grammar.bad_words import BadWordCompiler, BadWordMatcher
@@ -21,10 +19,6 @@ class MatcherFactory:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self.backend = GrammarBackend(tokenizer, vocab_size)
         self._bad_word_compiler = BadWordCompiler(tokenizer, vocab_size)
-
-    @classmethod
-    def from_model_files(cls, model_files: ModelSource, vocab_size: int) -> Self:
-        return cls(Tokenizer(model_files), vocab_size)
 
     def warm_up(self) -> None:
         """Does the slow work that the first structured output would otherwise make every running request wait for."""

@@ -7,7 +7,7 @@ import json
 import re
 from functools import partial
 
-from longstride.frontend.parsers.json_members import read_string
+from longstride.frontend.parsers.json_members import CLOSER_OF, read_string
 from longstride.frontend.parsers.parts import Emit
 from longstride.frontend.parsers.scanner import Parsing, Scanner, Sink, discard
 from longstride.frontend.tokenization.markers import GEMMA_END_TOOL_CALL, GEMMA_QUOTE, GEMMA_TOOL_CALL
@@ -17,7 +17,6 @@ from longstride.frontend.tool_calling.tools import NAME_CHARACTERS
 _KEY_CHARACTERS = re.compile(r"[^:,{}<\n]*")
 _SCALAR_CHARACTERS = re.compile(r"[\w.+-]*")
 _JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_CLOSER_OF = {"{": "}", "[": "]"}
 
 
 def parse_gemma_call(scanner: Scanner, emit: Emit) -> Parsing[bool]:
@@ -60,11 +59,11 @@ def _read_to_last_brace(scanner: Scanner, sink: Sink) -> Parsing[bool]:
         if open_closers[-1] == "}" and not (yield from _read_key(scanner, sink)):
             return False
         yield from scanner.take_whitespace()
-        opener = yield from scanner.take_first(*_CLOSER_OF)
+        opener = yield from scanner.take_first(*CLOSER_OF)
         is_first_item = bool(opener)
         if opener:
             sink(opener)
-            open_closers.append(_CLOSER_OF[opener])
+            open_closers.append(CLOSER_OF[opener])
         elif not (yield from _read_scalar(scanner, sink)):
             return False
 

@@ -5,7 +5,7 @@ import json
 from longstride.frontend.parsers.scanner import Parsing, Scanner, Sink
 from longstride.frontend.tokenization.markers import END_TOOL_CALL, TOOL_CALL
 
-_CLOSER_OF = {"{": "}", "[": "]"}
+CLOSER_OF = {"{": "}", "[": "]"}
 _CLOSERS = ("}", "]")
 _DELIMITERS = ("{", "}", "[", "]", '"', ",", TOOL_CALL, END_TOOL_CALL)
 _CONTROL_ESCAPES = {code: json.dumps(chr(code)).strip('"') for code in range(32)}
@@ -35,8 +35,8 @@ def read_members(scanner: Scanner, sink: Sink) -> Parsing[str | None]:
         sink(delimiter)
         if delimiter == '"':
             yield from read_string(scanner, sink)
-        elif delimiter in _CLOSER_OF:
-            open_closers.append(_CLOSER_OF[delimiter])
+        elif delimiter in CLOSER_OF:
+            open_closers.append(CLOSER_OF[delimiter])
         elif open_closers:
             open_closers.pop()
         else:

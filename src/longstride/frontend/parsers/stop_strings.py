@@ -12,10 +12,6 @@ class StopStrings:
         self._held_text = ""
         self.match: str | None = None  # the stop string that was found
 
-    @property
-    def has_match(self) -> bool:
-        return self.match is not None
-
     def add(self, text: str, *, may_stop: bool = True) -> str:
         """Returns the text that is now certain to be output.
 

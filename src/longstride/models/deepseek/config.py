@@ -6,10 +6,10 @@ from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.kernels.ops.hyper_connections import MAX_STREAMS
 from longstride.models.deepseek.names import use_deepseek_names
+from longstride.models.layers.attention import SLIDING_ATTENTION
 from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.rope import Rope, read_rope
 
-SLIDING_ATTENTION = "sliding_attention"
 COMPRESSED_SPARSE_ATTENTION = "compressed_sparse_attention"
 HEAVILY_COMPRESSED_ATTENTION = "heavily_compressed_attention"
 _DEFAULT_COMPRESS_RATIOS = {SLIDING_ATTENTION: 0, COMPRESSED_SPARSE_ATTENTION: 4, HEAVILY_COMPRESSED_ATTENTION: 128}

@@ -12,7 +12,6 @@ from longstride.models.deepseek.compression import Compression
 from longstride.models.deepseek.compressor import Compressor
 from longstride.models.deepseek.config import (
     HEAVILY_COMPRESSED_ATTENTION,
-    SLIDING_ATTENTION,
     AttentionType,
     create_builder,
     read_attention_types,
@@ -22,6 +21,7 @@ from longstride.models.deepseek.config import (
 from longstride.models.deepseek.hyper_connections import DeepseekDecoder
 from longstride.models.deepseek.indexer import Indexer, read_index_head_dim
 from longstride.models.deepseek.moe import build_deepseek_moe
+from longstride.models.layers.attention import SLIDING_ATTENTION
 from longstride.models.layers.base import Layer
 from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.rope import Rope

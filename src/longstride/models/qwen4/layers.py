@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 from longstride.checkpoint.config import ModelConfig
 from longstride.models.decoder import DecoderLayer
+from longstride.models.layers.attention import FULL_ATTENTION
 from longstride.models.layers.base import Layer
 from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.gated_delta_net import GatedDeltaNet
 from longstride.models.layers.mlp import MLP
 from longstride.models.layers.rope import read_rope
-from longstride.models.qwen3_5 import FULL_ATTENTION, LINEAR_ATTENTION, MTP_LAYER, build_moe_layer, read_layer_types
+from longstride.models.qwen3_5 import LINEAR_ATTENTION, MTP_LAYER, build_moe_layer, read_layer_types
 from longstride.models.qwen4.gated_residual import GatedResidual
 from longstride.models.qwen4.sparse_attention import SparseAttention
 

@@ -4,8 +4,13 @@ import os
 from collections.abc import Callable, Iterable
 from itertools import chain
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 from longstride.errors import LongstrideError, RequestError
+
+ClientPath = Annotated[str, Field(min_length=1, max_length=4096)]
 
 
 def confine(path: str, allowed_folder: Path, list_files: Callable[[Path], Iterable[Path]], refusal: str) -> Path:

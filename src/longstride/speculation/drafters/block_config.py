@@ -4,17 +4,17 @@ import logging
 from typing import Any
 
 from longstride.checkpoint.config import ModelConfig
+from longstride.checkpoint.settings import without_nulls
 from longstride.checkpoint.source import ModelSource
 from longstride.errors import LongstrideError
 from longstride.kernels.ops.attention import AttentionMask
 from longstride.models.decoder import Decoder
+from longstride.models.layers.attention import FULL_ATTENTION, SLIDING_ATTENTION
 from longstride.speculation.drafters.extensions import read_extensions
 
 log = logging.getLogger("longstride")
 
 FILE_LABEL = "the drafter's config.json"
-FULL_ATTENTION = "full_attention"
-SLIDING_ATTENTION = "sliding_attention"
 QWEN3_MAX_WINDOW_LAYERS = 28  # the default of a Qwen3 config
 
 KIND_BY_ARCHITECTURE = {
@@ -151,7 +151,7 @@ def read_attention_masks(config: ModelConfig) -> list[AttentionMask]:
 
 def _flatten_speculators_layout(stored: dict[str, Any]) -> ModelConfig:
     """Reads the layout of the `speculators` library, which nests the layers' settings."""
-    values = _nested_object(stored, "transformer_layer_config") | _without_nulls(stored)
+    values = _nested_object(stored, "transformer_layer_config") | without_nulls(stored)
     config = ModelConfig(values, FILE_LABEL)
     config.expect("speculators_model_type", *sorted(set(KIND_BY_ARCHITECTURE.values())))
     config.values["kind"] = stored["speculators_model_type"]
@@ -207,11 +207,7 @@ def _nested_object(stored: dict[str, Any], key: str) -> dict[str, Any]:
     nested = stored.get(key) or {}
     if not isinstance(nested, dict):
         raise ModelConfig(stored, FILE_LABEL).error_for(key, "an object")
-    return _without_nulls(nested)
-
-
-def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value is not None}
+    return without_nulls(nested)
 
 
 def _mismatch_error(difference: str) -> LongstrideError:

@@ -11,7 +11,7 @@ from longstride.kernels.ops.hyper_connections import HostTable
 from longstride.kernels.ops.moe import Scoring
 from longstride.kernels.weights import RMSNorm, WeightFormat
 from tests.backends import GPU, ISAS, shared_kernels
-from tests.kernels.harness import assert_near, same_bits
+from tests.kernels.harness import assert_near, device_count, same_bits
 from tests.kernels.matrices import Kind
 from tests.kernels.ops.test_moe import MoECase, with_router
 
@@ -38,10 +38,6 @@ def offloaded_layer(kernels, layer_id=0, extras=()):
     return layer
 
 
-def token_count(kernels, count):
-    return torch.tensor([count], dtype=torch.int32, device=kernels.device)
-
-
 @pytest.mark.parametrize("extras", [("gain",), ("shared", "order"), ("ungated", "limit", "table")])
 def test_two_layers_give_the_same_bits_in_two_tiers(gpu, extras):
     kernels = gpu.kernels
@@ -52,7 +48,7 @@ def test_two_layers_give_the_same_bits_in_two_tiers(gpu, extras):
         token_ids = torch.randint(VOCAB_SIZE, (5,), dtype=torch.int32, device=kernels.device)
     x = first.random_tokens(5).to(kernels.device)
     residual = torch.zeros_like(x)
-    num_tokens = token_count(kernels, 0)
+    num_tokens = device_count(kernels, 0)
 
     def step(tier):
         ids = None if token_ids is None else token_ids[:tier]
@@ -91,7 +87,7 @@ def test_a_graph_is_split_for_a_table_and_for_the_experts_of_a_large_step(gpu, t
     indices = torch.randint(5, (tier, 3), dtype=torch.int32, device=kernels.device)
     x = layer.random_tokens(tier).to(kernels.device)
     out = torch.zeros_like(x)
-    num_tokens = token_count(kernels, 2)
+    num_tokens = device_count(kernels, 2)
 
     def step():
         kernels.fused_moe(x, layer.moe, num_tokens, residual=out)
@@ -119,7 +115,7 @@ def test_the_host_prefetches_by_the_logits_that_the_next_router_gives_this_input
     second = offloaded_layer(kernels, layer_id=7).moe
     x = torch.randn(2, HIDDEN_SIZE, device=kernels.device)
     norm = RMSNorm(torch.rand(HIDDEN_SIZE, device=kernels.device), 1e-6)
-    num_tokens = token_count(kernels, 2)
+    num_tokens = device_count(kernels, 2)
 
     def step():
         hidden_states = kernels.fused_moe(x, first, num_tokens)
@@ -142,7 +138,7 @@ def test_the_host_prefetches_by_the_logits_that_the_next_router_gives_this_input
 def test_two_layers_with_one_id_are_refused(gpu):
     kernels = gpu.kernels
     x = torch.randn(1, HIDDEN_SIZE, device=kernels.device)
-    num_tokens = token_count(kernels, 1)
+    num_tokens = device_count(kernels, 1)
     kernels.fused_moe(x, offloaded_layer(kernels, layer_id=4).moe, num_tokens)
 
     with pytest.raises(ValueError, match="have the id 4"):
@@ -155,7 +151,7 @@ def test_an_interrupted_step_leaves_no_gpu_waiting_and_the_next_step_right(gpu, 
     layer = offloaded_layer(kernels)
     x = layer.random_tokens(1).to(kernels.device)
     out = torch.zeros_like(x)
-    num_tokens = token_count(kernels, 1)
+    num_tokens = device_count(kernels, 1)
 
     def step():
         for _ in range(2):
@@ -197,7 +193,7 @@ def test_another_thread_may_wait_for_the_gpu_while_a_graph_waits_for_the_host(gp
     layer = offloaded_layer(kernels)
     x = layer.random_tokens(1).to(kernels.device)
     out = torch.zeros_like(x)
-    num_tokens = token_count(kernels, 1)
+    num_tokens = device_count(kernels, 1)
     large_matrix = torch.randn(4096, 4096, device=kernels.device)
     calls_per_step = 4
 

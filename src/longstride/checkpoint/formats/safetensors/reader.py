@@ -13,7 +13,7 @@ from longstride.checkpoint.quantization.scheme import QuantScheme, TensorLayout
 from longstride.checkpoint.tensors import BLOCK_NUMEL, DAMAGE_ADVICE, FLOAT_DTYPES, TensorIndex, split_rows
 from longstride.checkpoint.weights.pack_spec import PackSpec, RowBlock, convert_to_spec
 from longstride.checkpoint.weights.reader import MatrixReader
-from longstride.kernels.weights import FP4_VALUES, WeightFormat, dequantize
+from longstride.kernels.weights import E8M0_BIAS, FP4_VALUES, WeightFormat, dequantize
 from longstride.parallel.state import ShardRange
 from longstride.platform.bulk_copy import bulk_to
 
@@ -21,7 +21,6 @@ log = logging.getLogger("longstride")
 
 _FLOAT_LAYOUT = TensorLayout("", FLOAT_DTYPES)
 _TRANSPOSED_FLOAT_LAYOUT = TensorLayout("", FLOAT_DTYPES, is_transposed=True)
-_E8M0_BIAS = 127
 _E4M3_NAN = 0x7F  # greater bytes are negative
 
 
@@ -209,7 +208,7 @@ class QuantizedMatrixReader(_SafetensorsReader):
         stored_scales = self._read_tensor(layout, region, device)
         scales = stored_scales.float()
         if stored_scales.dtype == torch.uint8:
-            scales = torch.exp2(scales - _E8M0_BIAS)
+            scales = torch.exp2(scales - E8M0_BIAS)
         if self._scheme.divides_by_scale:
             scales = scales.reciprocal()
         self._check(scales.isfinite(), layout, region, "holds a scale that is not finite")
