@@ -27,7 +27,11 @@ QUESTION = [{"role": "user", "content": "Hi"}]
 # Each refuses what the published template refuses.
 TEMPLATES = {
     "harmony": """Reasoning: {{ reasoning_effort | default('medium') }}
-{%- for tool in tools or [] %}{{ '//' + tool.function.description + tool.function.name }}{% endfor %}
+{%- for tool in tools or [] %}{{ '//' + tool.function.description + tool.function.name }}
+    {%- for schema in tool.function.parameters.properties.values() if schema.enum and schema.default is defined %}
+        {{- '=' + schema.default }}
+    {%- endfor %}
+{%- endfor %}
 {%- for m in messages %}
     {%- if m.tool_calls %}
         {%- if m.content and m.thinking %}{{ raise_exception('both content and thinking') }}{% endif %}

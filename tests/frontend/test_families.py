@@ -96,6 +96,20 @@ def test_harmony_history_has_one_call_a_message_and_a_known_effort(families):
     assert prompt.token_ids.count(*family.encode("<|end|>")) == 4  # those that the tools typed are text
 
 
+def test_harmony_shows_the_default_of_a_choice_of_any_type(families):
+    family = families["harmony"]
+    properties = {
+        name: {"enum": [2, None, "a"], "default": value} for name, value in {"x": 2, "y": None, "z": "a"}.items()
+    }
+    assert "//f=2=null=a<" in family.render(tools=read_tools([tool("f", properties)])).text
+
+
+@pytest.mark.parametrize("name", ["harmony", "gemma4"])
+def test_a_result_without_its_call_becomes_text(families, name):
+    prompt = families[name].render([*QUESTION, {"role": "tool", "content": "7"}], TOOLS)
+    assert "<tool_response>\n7\n</tool_response>" in prompt.text
+
+
 @pytest.mark.parametrize(
     ("output", "is_allowed"),
     [

@@ -26,6 +26,16 @@ EVERY_FEATURE = """{{ bos_token }}year {{ strftime_now('%Y') | length }}
 {{ tools is none }} {{ flavour }}{% if add_generation_prompt %}{{ eos_token }}{% endif %}
 """
 CLEAN = "{% for m in messages %}\n{{ m.role + ': ' + m.content -}}\n{% endfor %}\n{% if 1 %}\nyou:\n{% endif %}\n"
+# It refuses what Mistral's templates refuse, and like them writes the system message into one of the user's.
+ALTERNATING = r"""
+{%- set system = messages[0].content if messages[0].role == 'system' %}
+{%- set chat = messages[1:] if system else messages %}
+{%- for m in chat if m.role != 'tool' and not m.tool_calls %}
+    {%- if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('out of turn') }}{% endif %}
+{%- endfor %}
+{%- for m in chat %}
+    {{- m.role }}:{{ system + '\n\n' if system and m.role == 'user' and SYSTEM_PLACE }}{{ m.content }}|
+{%- endfor %}"""
 
 
 def load_template(model, given=None):
@@ -95,6 +105,26 @@ def test_a_template_that_wants_one_system_message_and_a_user_gets_them(folder):
     assert render("system", "developer") == "system:s0\n\nd1</s>user:</s>"
     with_late_system = render("user", "system", "assistant", "system", "system")
     assert with_late_system == "user:u0\n\ns1</s>assistant:a2</s>user:s3\n\ns4</s>"
+
+
+@pytest.mark.parametrize(
+    ("system_place", "roles", "expected"),
+    [
+        ("loop.last", "system user user", "user:0+1+2|"),
+        ("loop.last", "system user call tool", "user:0+1|assistant:2|tool:3|"),
+        ("loop.last", "system user call tool user", "user:1|assistant:2|tool:3|assistant: |user:0+4|"),
+        ("loop.first", "system assistant assistant system user", "user:0+ |assistant:1+2|user:3+4|"),
+        ("raise_exception('no system role')", "system user assistant user", "user:0+1|assistant:2|user:3|"),
+    ],
+)
+def test_a_template_whose_turns_must_alternate_shows_every_message(folder, system_place, roles, expected):
+    template = ALTERNATING.replace("SYSTEM_PLACE", system_place)
+    messages = []
+    for index, role in enumerate(roles.split()):
+        fields = tool_call_message("f", "{}") if role == "call" else {"role": role}
+        messages.append(fields | {"content": str(index)})
+
+    assert load_template(folder, template).render(messages).replace("\n\n", "+") == expected
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,8 @@ def test_deepseeks_parsers_follow_its_template_and_take_other_servers_names(tmp_
         ("user: what is <think>? assistant\n", "", ReasoningState.UNDECIDED),
         ("user: what is <think>? assistant\n", "It is", ReasoningState.CLOSED),
         ("assistant\n", "<think>Well,", ReasoningState.OPEN),
+        ("assistant\n<think>\n", "Well, ", ReasoningState.OPEN),
+        ("assistant\n<think>\n", "Well.</think>It is", ReasoningState.CLOSED),
     ],
 )
 def test_the_end_of_the_prompt_says_whether_reasoning_is_open(prompt, continued_text, state):

@@ -48,12 +48,7 @@ def merge_system_messages(messages: list[Message]) -> list[Message]:
             groups.append([message | {"role": "user"}])
         else:
             groups[-1].append(message)
-
-    merged = []
-    for group in groups:
-        content = "\n\n".join(message["content"] for message in group)
-        merged.append(group[0] | {"content": content})
-    return merged
+    return [_join_messages(group) for group in groups]
 
 
 def ensure_user_message(messages: list[Message]) -> list[Message]:
@@ -62,6 +57,48 @@ def ensure_user_message(messages: list[Message]) -> list[Message]:
         return messages
     index = 1 if messages[0]["role"] == "system" else 0
     return [*messages[:index], {"role": "user", "content": ""}, *messages[index:]]
+
+
+def move_system_message(messages: list[Message], *, to_last_user: bool) -> list[Message]:
+    """Puts the system message's text in front of the first or the last user message, for a template that drops it."""
+    if messages[0]["role"] != "system":
+        return messages
+    system, *rest = ensure_user_message(messages)
+    user_indices = [index for index, message in enumerate(rest) if message["role"] == "user"]
+    index = user_indices[-1] if to_last_user else user_indices[0]
+    rest[index] = rest[index] | {"content": f"{system['content']}\n\n{rest[index]['content']}"}
+    return rest
+
+
+def alternate_turns(messages: list[Message]) -> list[Message]:
+    """Rewrites a chat for a template in which the user speaks first, and nobody speaks twice in a row.
+
+    Neighbours with the same role are joined. Elsewhere, as between a tool's result and a user message, the other side
+    gets a blank turn. As in Mistral's templates, calls and their results are no turns.
+    """
+    turns: list[list[Message]] = []
+    speaker = "assistant"
+    for message in messages:
+        if not _is_turn(message):
+            turns.append([message])
+        elif message["role"] != speaker:
+            turns.append([message])
+            speaker = message["role"]
+        elif turns and _is_turn(turns[-1][0]):
+            turns[-1].append(message)
+        else:
+            other_role = "assistant" if speaker == "user" else "user"
+            turns.append([{"role": other_role, "content": " "}])  # some templates refuse an empty one
+            turns.append([message])
+    return [_join_messages(turn) for turn in turns]
+
+
+def _is_turn(message: Message) -> bool:
+    return message["role"] in ("user", "assistant") and "tool_calls" not in message
+
+
+def _join_messages(messages: list[Message]) -> Message:
+    return messages[0] | {"content": "\n\n".join(message["content"] for message in messages)}
 
 
 def _normalize_message(given: object, where: str, part_separator: str, write_image: WriteImage) -> Message:

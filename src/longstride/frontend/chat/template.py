@@ -15,7 +15,14 @@ from longstride.errors import LongstrideError, RequestError
 from longstride.frontend.chat.builtin_templates import find_builtin_template
 from longstride.frontend.chat.image_marks import IMAGE_MARK, make_mark, split_at_marks
 from longstride.frontend.chat.jinja_sandbox import new_environment
-from longstride.frontend.chat.messages import Message, ensure_user_message, merge_system_messages, normalize_messages
+from longstride.frontend.chat.messages import (
+    Message,
+    alternate_turns,
+    ensure_user_message,
+    merge_system_messages,
+    move_system_message,
+    normalize_messages,
+)
 from longstride.frontend.chat.reasoning_effort import REASONING_EFFORTS, with_nearest_effort
 from longstride.frontend.chat.template_files import is_template_text, read_model_template, read_template_file
 from longstride.frontend.tokenization.escaping import unescape
@@ -85,10 +92,7 @@ class ChatTemplate:
         `image_placeholder` is needed if the messages hold image marks. The prompt has it in place of each.
         """
         self.check_compiles()
-        if not self._accepts_late_system_message:
-            messages = merge_system_messages(messages)
-        if self._needs_user_message:
-            messages = ensure_user_message(messages)
+        messages = self._adapt_roles(messages)
         if image_placeholder:
             messages = [self._show_images(message, image_placeholder) for message in messages]
 
@@ -170,6 +174,19 @@ class ChatTemplate:
             "remove them, or write them as {{ ' ' }}"
         )
 
+    def _adapt_roles(self, messages: list[Message]) -> list[Message]:
+        """Brings the roles into an order in which the template shows every message."""
+        if self._needs_alternating_turns or not self._accepts_late_system_message:
+            messages = merge_system_messages(messages)
+        if self._needs_alternating_turns or self._needs_user_message:
+            messages = ensure_user_message(messages)
+
+        if self._refuses_system_message:
+            messages = move_system_message(messages, to_last_user=False)
+        elif self._drops_system_message_after_a_reply and messages[-1]["role"] != "user":
+            messages = move_system_message(messages, to_last_user=True)
+        return alternate_turns(messages) if self._needs_alternating_turns else messages
+
     def _show_images(self, message: Message, placeholder: str) -> Message:
         """Leaves an image to the template if it writes one for this role, and otherwise writes it into the text."""
         content = message["content"]
@@ -242,6 +259,23 @@ class ChatTemplate:
     @cached_property
     def _needs_user_message(self) -> bool:
         return not self._shows_last_message(["system"])
+
+    @cached_property
+    def _needs_alternating_turns(self) -> bool:
+        return self._shows_last_message(["user"]) and self._probe(self._compiled, ["user", "user"]) is None
+
+    @cached_property
+    def _refuses_system_message(self) -> bool:
+        return self._shows_last_message(["user"]) and self._probe(self._compiled, ["system", "user"]) is None
+
+    @cached_property
+    def _drops_system_message_after_a_reply(self) -> bool:
+        """Some of Mistral's templates write it into the last message, and only if that is the user's."""
+        before_reply = self._probe(self._compiled, ["system", "user"])
+        after_reply = self._probe(self._compiled, ["system", "user", "assistant"])
+        if before_reply is None or after_reply is None:
+            return False
+        return _probe_text("system") in before_reply and _probe_text("system") not in after_reply
 
     @cached_property
     def _accepted_efforts(self) -> set[str]:

@@ -28,19 +28,20 @@ def adapt_tool_history(messages: list[Message], tool_format: ToolFormatName) -> 
         case "llama3":
             return _split_parallel_calls(messages)
         case "harmony":
+            messages = _with_stray_results_as_text(messages)
             return _split_parallel_calls([_with_harmony_thinking(message) for message in messages])
         case "gemma4":
-            return _with_gemma_thoughts(messages)
+            return _with_gemma_thoughts(_with_stray_results_as_text(messages))
         case "mistral" | "mistral_named":
             return [_with_mistral_ids(message) for message in messages]
     return messages
 
 
 def adapt_tools(tools: list[dict[str, Any]], tool_format: ToolFormatName) -> list[dict[str, Any]]:
-    """Gives each tool the description without which gpt-oss's template fails."""
+    """Rewrites the tools' definitions as the templates of that format take them."""
     if tool_format != "harmony":
         return tools
-    return [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
+    return [tool | {"function": _as_harmony_function(tool["function"])} for tool in tools]
 
 
 def inline_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
@@ -70,6 +71,36 @@ def _as_granite_text(message: Message) -> Message:
     if not calls:
         return message
     return _replace_calls(message, [GRANITE_TOOL_CALL + _to_json(calls)])
+
+
+def _with_stray_results_as_text(messages: list[Message]) -> list[Message]:
+    """Gemma's and gpt-oss's templates have no place for a result whose call an agent has cut from its history."""
+    adapted = []
+    follows_calls = False
+    for message in messages:
+        if message["role"] != "tool":
+            follows_calls = "tool_calls" in message
+        elif not follows_calls:
+            message = _as_generic_text(message)
+        adapted.append(message)
+    return adapted
+
+
+def _as_harmony_function(function: dict[str, Any]) -> dict[str, Any]:
+    """gpt-oss's template fails without a description, and at the default of a choice unless that is a string."""
+    function = {"description": ""} | function
+    match function:
+        case {"parameters": {"properties": dict(properties)} as parameters}:
+            properties = {name: _with_textual_default(schema) for name, schema in properties.items()}
+            return function | {"parameters": {**parameters, "properties": properties}}
+    return function
+
+
+def _with_textual_default(schema: object) -> object:
+    if not isinstance(schema, dict) or isinstance(schema.get("default", ""), str):
+        return schema
+    is_choice = schema.get("enum") or schema.get("oneOf")
+    return schema | {"default": _to_json(schema["default"])} if is_choice else schema
 
 
 def _with_harmony_thinking(message: Message) -> Message:

@@ -120,6 +120,8 @@ class OutputFormat:
         prompt = prompt.rstrip()
         start_marker = self.reasoning_format.start_marker
         end_marker = self.reasoning_format.end_marker
+        if continued_text and prompt.removesuffix(continued_text.strip()).rstrip().endswith(start_marker):
+            continued_text = start_marker + continued_text  # the template has opened the reasoning in front of it
         continues_reasoning = continued_text.rfind(start_marker) > continued_text.rfind(end_marker)
         if prompt.endswith(start_marker) or continues_reasoning:
             return ReasoningState.OPEN
