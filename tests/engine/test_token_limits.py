@@ -6,7 +6,7 @@ import pytest
 
 from longstride.config.sampling_params import SamplingParams
 from tests.backends import ISAS, TRITON_ON_GPU
-from tests.checkpoints import write_checkpoint
+from tests.checkpoints import edit_json, write_checkpoint
 from tests.engine.grammars import ResidueGrammar
 from tests.engines import completions, generate, new_engine, random_prompt, without_ids
 from tests.frontend.test_token_limits import byte_bad_words
@@ -65,3 +65,14 @@ def test_limits_keep_their_bits_under_speculation_overlap_and_preemption(tmp_pat
         assert completions(engine, jobs) == expected
         assert engine.stats().num_preemptions
     assert sum(speculating.stats().num_accepted_by_position) > 100
+
+
+@pytest.mark.parametrize("backend", [ISAS[0], TRITON_ON_GPU])
+def test_the_tokens_that_a_model_suppresses_are_never_sampled(tmp_path, backend):
+    write_checkpoint(tmp_path)
+    edit_json(tmp_path / "generation_config.json", suppress_tokens=[9, 7, 9])
+    params = SamplingParams(max_tokens=8, seed=0, logit_bias={7: 100, 9: 100, 8: 50}, prompt_logprobs=0)
+
+    [(request, _)] = generate(new_engine(tmp_path, backend), [([5, 7, 9], params)])
+
+    assert request.tokens.tolist() == [5, 7, 9, *[8] * 8]

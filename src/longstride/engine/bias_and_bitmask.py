@@ -1,6 +1,6 @@
 """Fills the tables that `Kernels.apply_bias_and_bitmask` reads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -14,6 +14,24 @@ from longstride.engine.input_broadcast import InputBroadcast
 from longstride.kernels.ops.sampling import BiasAndBitmask
 
 NONE = -1  # in place of a row's index or a token id
+_SUPPRESSING_BIAS = -1e4  # finite, so that such a token in a prompt still has a logprob
+
+
+def build_suppression(
+    token_ids: Sequence[int], max_outputs: int, vocab_size: int, device: torch.device
+) -> BiasAndBitmask:
+    """Returns constant tables that keep every output from sampling these tokens, and need nothing from the host."""
+    indices = [[NONE] * max_outputs, [0] * max_outputs]
+    return BiasAndBitmask(
+        indices=torch.tensor(indices, dtype=torch.int32, device=device),
+        bitmasks=torch.zeros(1, _count_bitmask_words(vocab_size), dtype=torch.int32, device=device),
+        bias_token_ids=torch.tensor([token_ids], dtype=torch.int32, device=device),
+        biases=torch.full((1, len(token_ids)), _SUPPRESSING_BIAS, dtype=torch.float32, device=device),
+    )
+
+
+def _count_bitmask_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
 
 
 class BiasAndBitmaskStager:
@@ -25,10 +43,9 @@ class BiasAndBitmaskStager:
 
         self._max_outputs = capacity.max_batch_outputs
         self._max_biases = min(MAX_BIASES, vocab_size)
-        bitmask_words = -(-vocab_size // 32)
         self.tables = BiasAndBitmask(
             indices=new_table(2, self._max_outputs).fill_(NONE),
-            bitmasks=new_table(self._max_outputs, bitmask_words),
+            bitmasks=new_table(self._max_outputs, _count_bitmask_words(vocab_size)),
             bias_token_ids=new_table(capacity.num_slots, self._max_biases),
             biases=new_table(capacity.num_slots, self._max_biases).view(torch.float32),
         )

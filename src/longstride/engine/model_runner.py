@@ -13,7 +13,7 @@ from torch import Tensor
 from longstride.cache.storage import Cache
 from longstride.checkpoint.mapped import WeightFile
 from longstride.engine.batch import Admission, Batch
-from longstride.engine.bias_and_bitmask import BiasAndBitmaskStager
+from longstride.engine.bias_and_bitmask import BiasAndBitmaskStager, build_suppression
 from longstride.engine.capacity import Capacity
 from longstride.engine.draft_stager import DraftStager, DraftTables
 from longstride.engine.image_encoder import ImageEncoder
@@ -66,6 +66,7 @@ class ModelRunner:
         enforce_eager: bool,
         image_encoder: ImageEncoder | None = None,
         logs_routed_experts: bool = False,
+        suppressed_token_ids: Sequence[int] = (),
     ) -> None:
         self.kernels = kernels
         self.capacity = capacity
@@ -135,12 +136,17 @@ class ModelRunner:
         if logs_routed_experts:
             self.routed_experts = allocate_routing_logs(model.routers, capacity.max_batch_tokens, kernels.device)
 
+        suppression = None
+        if suppressed_token_ids:
+            max_outputs = capacity.max_batch_outputs
+            suppression = build_suppression(suppressed_token_ids, max_outputs, model.vocab_size, kernels.device)
         self._sampler = Sampler(
             kernels=kernels,
             parallel=ranks.parallel,
             vocab_size=model.vocab_size,
             bias_and_bitmask=self.bias_and_bitmask.tables,
             sampling_records=self.sampling_records,
+            suppression=suppression,
         )
         self._pooler = Pooler(kernels, model, capacity.max_batch_outputs) if model.is_embedding_model else None
         self._can_merge_winners = self._sampler.can_merge_winners and not self._pooler

@@ -31,6 +31,7 @@ class Sampler:
     vocab_size: int
     bias_and_bitmask: BiasAndBitmask
     sampling_records: Tensor
+    suppression: BiasAndBitmask | None = None  # of the tokens that the model must never generate
 
     @property
     def can_merge_winners(self) -> bool:
@@ -66,8 +67,13 @@ class Sampler:
         ops.adopt_samples(all_records, samples, layout)
 
     def _sample(self, logits: Tensor, samples: Tensor, layout: Layout) -> None:
-        self.kernels.apply_bias_and_bitmask(logits, self.bias_and_bitmask, layout.num_outputs)
+        self._apply_bias_and_bitmask(logits, layout)
         self.kernels.sample(logits, self.sampling_records, samples, layout)
+
+    def _apply_bias_and_bitmask(self, logits: Tensor, layout: Layout) -> None:
+        if self.suppression:
+            self.kernels.apply_bias_and_bitmask(logits, self.suppression, layout.num_outputs)
+        self.kernels.apply_bias_and_bitmask(logits, self.bias_and_bitmask, layout.num_outputs)
 
     def sample_from_winners(self, shard: Tensor, samples: Tensor, layout: Layout) -> None:
         """Exchanges three numbers for each output. It serves a step in which no request `needs_all_logits`."""
@@ -77,7 +83,7 @@ class Sampler:
         vocab_start = group.rank * shard.shape[1]
 
         logits = ops.pad_logits(shard, vocab_start, self.vocab_size, layout.num_outputs)
-        ops.apply_bias_and_bitmask(logits, self.bias_and_bitmask, layout.num_outputs)
+        self._apply_bias_and_bitmask(logits, layout)
         own_winners = ops.find_winners(logits, self.sampling_records, layout)
         [winners] = ops.all_gather([own_winners], group, layout.num_outputs)
         ops.merge_winners(winners, samples, layout)

@@ -53,7 +53,7 @@ class ModelFiles(ModelSource):
 
 def check_generation_overrides(overrides: Mapping[str, Any]) -> None:
     """Refuses every unknown key and wrong value of --override-generation-config."""
-    known = (*_SAMPLING_KEYS, "eos_token_id")
+    known = (*_SAMPLING_KEYS, "eos_token_id", "suppress_tokens")
     errors = ErrorCollector()
     for key, value in overrides.items():
         if key not in known:

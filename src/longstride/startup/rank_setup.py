@@ -39,6 +39,7 @@ from longstride.startup.parallel_setup import avoid_uncapturable_collectives, se
 from longstride.startup.parameters import ParameterLister
 from longstride.startup.rank_planner import RankPlanner
 from longstride.startup.residency import RankResidency
+from longstride.startup.sampling_defaults import read_suppressed_tokens
 from longstride.startup.vision_setup import VisionPlan, plan_vision
 from longstride.startup.weight_updater import LiveParameters, WeightUpdater
 
@@ -92,6 +93,7 @@ class _RankSetup:
             self._notice("--ep-size lowered to %d, which divides --tp-size %d", ranks.parallel.ep_size, options.tp_size)
         self._family = find_family(config)
         self._dtype = _model_dtype(config, options)
+        self._suppressed_token_ids = read_suppressed_tokens(config, source.read_json("generation_config.json"))
         self._drafter_choice = DrafterChoice(
             config,
             "NONE" if config.is_embedding_model else options.speculative_algorithm,
@@ -154,6 +156,7 @@ class _RankSetup:
                     enforce_eager=options.enforce_eager,
                     image_encoder=image_encoder,
                     logs_routed_experts=options.enable_return_routed_experts,
+                    suppressed_token_ids=self._suppressed_token_ids,
                 )
                 runner = new_runner()
 

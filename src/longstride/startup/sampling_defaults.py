@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from longstride.checkpoint.settings import Settings
 from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError, RequestError
 
@@ -40,6 +41,14 @@ def read_sampling_defaults(config: Mapping[str, Any], generation_config: Mapping
     except RequestError as error:
         raise LongstrideError(f"the model's defaults are wrong: {error}; mend generation_config.json") from None
     return SamplingDefaults(NEUTRAL_SAMPLING | stated, frozenset(eos_token_ids))
+
+
+def read_suppressed_tokens(config: Settings, generation_config: Mapping[str, Any]) -> list[int]:
+    """Returns the tokens that are never sampled. Gemma 4 12B would otherwise put its image delimiter into text."""
+    settings = Settings(generation_config, "generation_config.json")
+    if not settings.get("suppress_tokens"):
+        return []
+    return sorted(set(settings.get_indices("suppress_tokens", below=config.get_size("vocab_size"))))
 
 
 def _eos_token_ids(config: Mapping[str, Any]) -> list[Any]:

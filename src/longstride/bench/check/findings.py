@@ -26,6 +26,8 @@ _SPECULATION = "speculation on, off"
 
 def run_checks(model: str, options: EngineOptions) -> Iterator[Finding]:
     """Yields each check's finding as soon as it is known."""
+    overrides = {**(options.override_generation_config or {}), "suppress_tokens": []}  # it would change the logprobs
+    options = replace(options, override_generation_config=overrides)
     speculates = options.speculative_algorithm != "NONE"
     plain_options = options.without_speculation()
     if open_model(model, options).default_adapter:

@@ -100,11 +100,12 @@ def test_a_chat_needs_only_the_file_whatever_its_name(folder, convert_with, tmp_
 
 def test_defaults_come_from_the_file_and_can_be_overridden(folder, convert_with):
     defaults = {"general.sampling.temp": 0.6, "general.sampling.top_k": 1, "tokenizer.ggml.eot_token_id": 2}
+    defaults["tokenizer.ggml.suppress_tokens"] = [0]
     file = convert_with(TOKENIZER_METADATA | defaults)
 
     generation_config = ModelSource(file).read_json("generation_config.json")
     stated = {key: value for key, value in generation_config.items() if value}
-    assert stated == {"eos_token_id": [1, 2], "temperature": 0.6, "top_k": 1}
+    assert stated == {"eos_token_id": [1, 2], "suppress_tokens": [0], "temperature": 0.6, "top_k": 1}
 
     # With the file's top_k of 1, sampling is greedy.
     unset_params = SamplingParams(max_tokens=8, seed=0)

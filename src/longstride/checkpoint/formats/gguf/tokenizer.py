@@ -47,7 +47,8 @@ class GgufTokenizer:
                 stop_ids.add(token_id)
 
         sampling = {key: self._metadata.get(gguf_key) for key, gguf_key in _SAMPLING_KEYS.items()}
-        return {"eos_token_id": sorted(stop_ids)} | sampling
+        suppressed_ids = np.asarray(self._get("suppress_tokens", [])).tolist()
+        return {"eos_token_id": sorted(stop_ids), "suppress_tokens": suppressed_ids} | sampling
 
     def build_tokenizer_config(self) -> dict[str, Any]:
         config: dict[str, Any] = {}
