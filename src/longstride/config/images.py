@@ -69,6 +69,10 @@ class ImageOptions:
     )
 
     @property
+    def image_cache_bytes(self) -> int:
+        return int(self.mm_processor_cache_gb * 2**30)
+
+    @property
     def max_images(self) -> int:
         """The count of images in --limit-mm-per-prompt. Its other keys limit media that are refused anyway."""
         limit = (self.limit_mm_per_prompt or {}).get("image", DEFAULT_MAX_IMAGES)

@@ -6,6 +6,7 @@ from longstride.engine.protocol import EngineClient, EngineOutput, LoraAdapter
 from longstride.engine_process import messages
 from longstride.engine_process.adapter_transfer import restore_adapter
 from longstride.engine_process.channel import Channel
+from longstride.engine_process.image_transfer import restore_pixels
 
 # Commands get this long between two steps, and the rest wait for the next gap. A GPU runs the next step meanwhile.
 COMMAND_SECONDS = 0.002
@@ -24,6 +25,7 @@ class BusyLoop:
         self._engine = engine
         self._channel = channel
         self._adapters: dict[bytes, LoraAdapter] = {}  # by digest
+        self._pixels: dict[messages.PixelsKey, bytes] = {}
         self._last_ping = 0
         self._has_unreported_commands = False
         self._is_closed = False
@@ -70,11 +72,16 @@ class BusyLoop:
     def _run_command(self, command: messages.Command) -> None:
         match command:
             case messages.Add(request):
-                self._engine.add(restore_adapter(request, self._adapters))
+                request = restore_adapter(request, self._adapters)
+                self._engine.add(restore_pixels(request, self._pixels))
             case messages.KeepAdapter(adapter):
                 self._adapters[adapter.digest] = adapter
             case messages.DropAdapter(digest):
                 del self._adapters[digest]
+            case messages.KeepPixels(key, pixels):
+                self._pixels[key] = pixels
+            case messages.DropPixels(key):
+                del self._pixels[key]
             case messages.Abort(request_id):
                 self._engine.abort(request_id)
             case messages.AbortAll():

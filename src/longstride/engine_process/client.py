@@ -12,6 +12,7 @@ from longstride.engine.protocol import Control, EngineInfo, EngineOutput, Engine
 from longstride.engine_process import messages
 from longstride.engine_process.adapter_transfer import AdapterSender
 from longstride.engine_process.channel import Channel, ChannelClosedError
+from longstride.engine_process.image_transfer import ImageSender, strip_pixels
 from longstride.engine_process.process import EngineProcess
 from longstride.errors import LongstrideError
 
@@ -37,6 +38,7 @@ class EngineProcessClient:
 
         self._channel: Channel[messages.Event] = Channel(process.socket, messages.Event)
         self._adapter_sender = AdapterSender()
+        self._image_sender = ImageSender(options.image_cache_bytes)
         self._open_ids: set[int] = set()
         self._unread_outputs: list[EngineOutput] = []
         self._num_pings = 0
@@ -76,7 +78,12 @@ class EngineProcessClient:
         return self._channel.fileno()
 
     def add(self, request: EngineRequest) -> None:
-        for command in self._adapter_sender.commands_for(request):
+        commands = [
+            *self._image_sender.keep(request),
+            *self._adapter_sender.commands_for(strip_pixels(request)),
+            *self._image_sender.evict(),
+        ]
+        for command in commands:
             self._channel.send(command)
         self._open_ids.add(request.request_id)
 

@@ -52,6 +52,24 @@ class DropAdapter(_Message):
     digest: bytes
 
 
+class PixelsKey(NamedTuple):
+    cache_salt: str | None
+    digest: bytes
+
+
+class KeepPixels(_Message):
+    """Sends an image's pixels, which later requests leave out."""
+
+    key: PixelsKey
+    pixels: bytes
+
+
+class DropPixels(_Message):
+    """Forgets an image's pixels. Open requests keep them."""
+
+    key: PixelsKey
+
+
 class Abort(_Message):
     request_id: int
 
@@ -78,7 +96,8 @@ class Close(_Message):
     """Makes the engine free what it holds, and exit with status 0."""
 
 
-Command = Start | Add | KeepAdapter | DropAdapter | Abort | AbortAll | FlushCache | RunControl | Ping | Close
+_Transfer = KeepAdapter | DropAdapter | KeepPixels | DropPixels
+Command = Start | Add | _Transfer | Abort | AbortAll | FlushCache | RunControl | Ping | Close
 
 
 # From the engine to the front end.
