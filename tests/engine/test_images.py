@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine import image_encoder
+from longstride.engine.protocol import Sleep, WakeUp
 from longstride.models.vision import encoding
 from tests.backends import ISAS, TRITON_ON_GPU
 from tests.engine.test_exactness import CONTEXT, deployments, jobs
@@ -152,6 +153,29 @@ def test_idle_prefill_caches_an_answer_with_its_images(folder):
     [(second, updates)] = generate(engine, [job])
     assert second.cached_tokens == 128
     assert without_ids(updates) == completions(new_engine(folder), [job])[0][1]
+
+
+def test_idle_prefill_never_runs_the_tower(folder, encodings):
+    """A request that arrived meanwhile would wait for the whole image."""
+    engine = new_engine(folder, chunked_prefill_size=512)
+    generate(engine, [(ImagePrompt(40, Picture(5, 7), 2), replace(GREEDY, max_tokens=70))])
+    engine.runner.image_encoder.clear()  # as later images would
+    assert not engine.run_idle_step()
+    assert len(encodings) == 1
+
+
+def test_sleeping_frees_the_embeddings_and_an_open_request_then_resumes(folder):
+    job = (ImagePrompt(3, Picture(12, 12), 2), GREEDY)
+    engine = new_engine(folder, in_flight=1, chunked_prefill_size=72)
+    request = submit(engine, *job)
+    while request.num_computed_tokens == 0:
+        step(engine)
+    encoder = engine.runner.image_encoder
+
+    engine.control(Sleep())
+    assert not encoder.has_row(request, 0, request.prompt_length)
+    engine.control(WakeUp())
+    assert without_ids(drain(engine)) == completions(new_engine(folder), [job])[0][1]
 
 
 def test_a_stream_goes_on_while_a_large_image_is_encoded(folder, encodings):

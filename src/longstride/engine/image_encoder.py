@@ -90,6 +90,11 @@ class ImageEncoder:
         cost = min(token_budget, math.ceil(flops / self._flops_per_token))
         return PreparedRow(min(end, start + token_budget - cost), cost)
 
+    def has_row(self, request: Request, start: int, end: int) -> bool:
+        """Returns whether a prefill row needs no work of the tower."""
+        images = images_of_row(request.images, start, end)
+        return all(_Key(request.cache_salt, image.digest) in self._cache for image in images)
+
     def embeddings(self, request: Request, image: ImageInput) -> Tensor:
         """Returns [tokens, hidden_size]. An image that is not in the cache is encoded now, however long that takes."""
         key = _Key(request.cache_salt, image.digest)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from longstride.engine.capacity import Capacity
+from longstride.engine.image_encoder import ImageEncoder
 from longstride.engine.kv_cache_manager import GENERATION_PROMPT_TOKENS, KVCacheManager
 from longstride.engine.request import Request
 
@@ -60,7 +61,7 @@ class IdlePrefillQueue:
     def clear(self) -> None:
         self._jobs.clear()
 
-    def next_chunk(self, kv_cache: KVCacheManager) -> IdleChunk | None:
+    def next_chunk(self, kv_cache: KVCacheManager, image_encoder: ImageEncoder | None) -> IdleChunk | None:
         """Returns the next chunk, which the caller must compute, or None if no job has one."""
         while self._jobs:
             job = self._jobs[0]
@@ -70,6 +71,8 @@ class IdlePrefillQueue:
 
             # A prompt that has left the cache is not worth computing again.
             was_evicted = start <= job.original_prompt_length - GENERATION_PROMPT_TOKENS - self._page_size
+            if image_encoder and not image_encoder.has_row(job.request, start, end):
+                was_evicted = True  # a request that arrives would wait for a whole image
             if end == last or was_evicted:
                 self._jobs.popleft()
             if end > start and not was_evicted:

@@ -48,7 +48,7 @@ class Scheduler(SchedulerState):
 
     def schedule_idle_prefill(self) -> Batch | None:
         """Returns a batch with a chunk of a finished output, if one is due. Nothing else may be running."""
-        chunk = self.idle_prefill.next_chunk(self.kv_cache)
+        chunk = self.idle_prefill.next_chunk(self.kv_cache, self.image_encoder)
         if chunk is None:
             return None
 

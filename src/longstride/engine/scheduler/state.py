@@ -79,6 +79,8 @@ class SchedulerState:
         self.transfers = transfers
         self.kv_cache = KVCacheManager(self.capacity, self.stats, transfers, self._publish_event)
         self.idle_prefill.clear()
+        if self.image_encoder:
+            self.image_encoder.clear()
 
     def flush_cache(self) -> None:
         self.idle_prefill.clear()
