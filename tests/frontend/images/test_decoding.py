@@ -1,12 +1,13 @@
 """A file becomes the picture that a person would see, or gets an error that says what is wrong with it."""
 
+import io
 import random
 import struct
 import zlib
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from longstride.errors import RequestError
 from longstride.frontend.images.decoding import MAX_FILE_BYTES, decode_image, open_image
@@ -66,6 +67,22 @@ def test_a_photo_is_turned_as_its_exif_data_says(format):
     assert image.size == (32, 64)
     assert max(image.getpixel((16, 8))) < 8
     assert min(image.getpixel((16, 56))) > 247
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_each_orientation_is_turned_as_pillow_turns_it(orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    data = encode(noise(3, 2), exif=exif)
+    assert np.array_equal(decode(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+
+
+def test_a_fault_in_the_exif_data_does_not_spoil_a_photo():
+    orientation = struct.pack("<HHII", ExifTags.Base.Orientation, 3, 1, 6)
+    resolution_as_text = struct.pack("<HHI4s", ExifTags.Base.XResolution, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    assert decode(encode(noise(3, 2), "JPEG", exif=exif)).size == (2, 3)
+    assert decode(encode(noise(3, 2), "WEBP", exif=b"not EXIF data")).size == (3, 2)
 
 
 def png_that_claims(width, height):

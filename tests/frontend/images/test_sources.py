@@ -66,6 +66,11 @@ def test_a_data_url_needs_no_flag(url):
     assert read(url) == FILE
 
 
+@pytest.mark.parametrize("payload", ["+/+/AQ==", "+/+/AQ", "-_-_AQ"])
+def test_base64_may_lack_its_padding_or_have_the_alphabet_for_urls(payload):
+    assert read(f"data:image/png;base64,{payload}") == b"\xfb\xff\xbf\x01"
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

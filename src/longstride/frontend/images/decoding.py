@@ -1,9 +1,10 @@
 """Decodes an image file into the upright 8-bit RGB picture that a person would see."""
 
 import io
+from contextlib import suppress
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from longstride.errors import RequestError
 
@@ -14,6 +15,16 @@ MAX_SIDE = 2**16  # resampling takes memory in proportion to a side, however thi
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Pillow's other readers never see a client's bytes
 _WHITE = (255, 255, 255)
 _TOO_LARGE = f"the limits are {MAX_PIXELS:,} pixels and {MAX_SIDE:,} a side; scale it down"
+
+_TRANSPOSES = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def check_file_size(num_bytes: int) -> None:
@@ -35,7 +46,7 @@ def open_image(data: bytes) -> Image.Image:
 
 
 def decode_image(image: Image.Image) -> Image.Image:
-    """Returns an RGB copy, turned as its EXIF data says and laid on white. An animation gives its first frame."""
+    """Returns it in RGB, turned as its EXIF data says and laid on white. An animation gives its first frame."""
     width, height = image.size
     if width * height == 0:
         raise RequestError("the image has no pixels")
@@ -43,9 +54,18 @@ def decode_image(image: Image.Image) -> Image.Image:
         raise RequestError(f"the image is {width} by {height} pixels, and {_TOO_LARGE}")
 
     try:
-        return _to_rgb(ImageOps.exif_transpose(image))
+        image.load()
+        return _to_rgb(_turn_upright(image))
     except Exception as error:
         raise RequestError(f"the image is damaged ({error})") from None
+
+
+def _turn_upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also rewrites the other tags, and fails on any that a camera has given a wrong type."""
+    orientation = None
+    with suppress(SyntaxError):  # viewers show a picture whose EXIF data cannot be read
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+    return image.transpose(_TRANSPOSES[orientation]) if orientation in _TRANSPOSES else image
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -98,6 +98,6 @@ def _decode_data_url(rest: str) -> bytes:
     if not header.lower().endswith(";base64"):
         raise RequestError("the image's data URL must look like data:image/png;base64,...")
     try:
-        return base64.b64decode(payload)
+        return base64.b64decode(payload + "==", altchars="-_")  # padding is optional, and surplus padding is ignored
     except ValueError:
         raise RequestError("the image's data is not valid base64") from None
