@@ -114,6 +114,17 @@ def test_past_the_count_the_oldest_images_become_notes_and_are_not_read(tmp_path
         renderer.render(message("user", [image(1)] * 3))
 
 
+def test_images_are_dropped_several_at_a_time_so_that_most_turns_extend_the_last_prompt(tmp_path):
+    renderer = Renderer(tmp_path, limit_mm_per_prompt={"image": 12})
+    turn = message("tool", [image(1)])
+    prompts = [renderer.render(*[turn] * num_turns) for num_turns in range(12, 17)]
+    assert [len(prompt.images) for prompt in prompts] == [12, 10, 11, 12, 10]
+    assert prompts[3].text.startswith(prompts[1].text)
+
+    assert len(renderer.render(turn, message("user", [image(1)] * 12)).images) == 12
+    assert len(renderer.render(turn, message("tool", [image(1)] * 13)).images) == 12
+
+
 def test_a_bad_image_is_refused_by_its_place_unless_a_tool_gave_it(tmp_path):
     renderer = Renderer(tmp_path)
     with pytest.raises(RequestError, match=r"messages\[0\].content\[1\]: the image is not a PNG"):
