@@ -3,14 +3,17 @@
 import io
 import json
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 import torch
 import transformers
+from PIL import Image
 
 from longstride import LLM, SamplingParams
 from longstride.cli import main
 from longstride.errors import RequestError
+from longstride.frontend.images import processor
 from longstride.server.body_limits import MAX_BODY_BYTES
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.frontend.images.pictures import data_url, image_part, noise, to_base64, write_processor
@@ -102,6 +105,39 @@ def test_every_route_gives_the_engine_the_same_prompt_and_counts_its_image(serve
         assert set(expected_ids[image.start : image.end]) == {server.front_end.info.vision.image_token_id}
 
 
+def test_a_prompt_may_have_its_images_tokens_already(server, requests):
+    pictures = [PICTURE, noise(64, 64)]
+    token_ids = post(server, "/tokenize", messages=[user(*map(image_part, pictures))])["tokens"]
+    body = {"input_ids": token_ids, "sampling_params": {"max_new_tokens": 1}}
+    post(server, "/generate", **body, image_data=[data_url(each) for each in pictures])
+    [request] = requests
+    assert list(request.prompt_token_ids) == token_ids
+    assert [image.pixels for image in request.images] == [each.tobytes() for each in pictures]
+
+    swapped = server.http.post("/generate", json=body | {"image_data": [data_url(each) for each in pictures[::-1]]})
+    assert swapped.status_code == 400
+    assert "needs 6 image tokens in a row" in swapped.text
+
+
+def test_a_counted_image_is_not_decoded_again_unless_the_salt_differs(server, monkeypatch):
+    decode = Mock(wraps=processor.decode_image)
+    monkeypatch.setattr(processor, "decode_image", decode)
+    messages = [user(IMAGE_BLOCK)]
+    post(server, "/v1/messages/count_tokens", messages=messages, cache_salt="a")
+    post(server, "/v1/messages", messages=messages, cache_salt="a", max_tokens=1)
+    post(server, "/v1/responses/input_tokens", input=[user(INPUT_IMAGE)], cache_salt="a")
+    post(server, "/tokenize", messages=[user(image_part(PICTURE))], cache_salt="a")
+    assert decode.call_count == 1
+
+    post(server, "/v1/messages/count_tokens", messages=messages, cache_salt="b")
+    assert decode.call_count == 2
+
+
+def test_a_photo_is_scaled_so_that_a_short_context_has_room_for_the_question(server):
+    messages = [user(image_part(Image.new("RGB", (1024, 512))), text())]
+    assert 300 < post(server, CHAT, messages=messages, max_tokens=1)["usage"]["prompt_tokens"] < 420
+
+
 def test_a_tools_image_reaches_the_engine_through_each_api(server, requests):
     post(server, CHAT, messages=[{"role": "tool", "content": [image_part(PICTURE)]}], max_tokens=1)
     output = {"type": "function_call_output", "call_id": "a", "output": [INPUT_IMAGE]}
@@ -130,8 +166,8 @@ def test_glm_gives_the_logprobs_of_transformers_through_a_route(tmp_path):
         reply = post(server, CHAT, messages=messages, max_tokens=1, temperature=0, logprobs=True, top_logprobs=3)
         decoded = b"".join(map(server.front_end.tokenizer.token_bytes, token_ids)).decode()
 
-    processor = transformers.Glm4vImageProcessorPil.from_pretrained(tmp_path, patch_size=PATCH_SIZE)
-    inputs = processor(PICTURE, return_tensors="pt")
+    oracle = transformers.Glm4vImageProcessorPil.from_pretrained(tmp_path, patch_size=PATCH_SIZE)
+    inputs = oracle(PICTURE, return_tensors="pt")
     num_image_tokens = inputs["image_grid_thw"].prod().item() // MERGE_SIZE**2
     assert f"<|begin_of_image|>{'<|image|>' * num_image_tokens}<|end_of_image|>fox" in decoded
 

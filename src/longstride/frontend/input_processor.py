@@ -33,7 +33,7 @@ AnyPrompt = Prompt | ImagePrompt | Chat | ChatPrompt
 
 # The most prompt tokens, prompt logprobs and token limits that the choices of one API request may hold together.
 MAX_PROMPT_ENTRIES = 2**24
-_PIXELS_PER_ENTRY = 32  # their images count too, since each choice sends them to the engine
+_PIXELS_PER_ENTRY = 32  # their images count too, since each choice may have to send them to the engine
 
 _NUM_TAIL_TOKENS = 32  # enough of a prompt's end to tell whether it leaves the reasoning open
 
@@ -81,6 +81,10 @@ class InputProcessor:
         """Applies the chat template. Only the output of a chat is split into reasoning, text and tool calls."""
         max_length = None if any_length else self._max_model_len
         return self._renderer.render(chat, max_length, cache_salt)
+
+    def render_for_counting(self, chat: Chat, cache_salt: str | None, tenant: str) -> ChatPrompt:
+        """Renders a chat of any length. Its images are cached where `prepare` will look for them."""
+        return self.render_chat(chat, any_length=True, cache_salt=_join_salts(tenant, cache_salt))
 
     def finish_chat(self, prompt: ChatPrompt, *, add_special_tokens: bool) -> EncodedPrompt:
         """Returns a rendered chat as the engine takes it."""
@@ -267,8 +271,10 @@ def _with_tenant(params: SamplingParams, tenant: str) -> SamplingParams:
     return dataclasses.replace(params, cache_salt=_join_salts(tenant, params.cache_salt))
 
 
-def _join_salts(tenant: str, cache_salt: str | None) -> str:
+def _join_salts(tenant: str, cache_salt: str | None) -> str | None:
     """Returns a digest of the pair, so that no tenant can choose a `cache_salt` that reaches another's prefixes."""
+    if not (tenant or cache_salt):
+        return None
     pair = json.dumps([tenant, cache_salt])
     return hashlib.sha256(pair.encode()).hexdigest()
 

@@ -28,6 +28,7 @@ from longstride.startup.tower_files import TowerFiles, open_tower_files
 # The default limits on one image. A tower's attention is quadratic in it.
 MAX_IMAGE_TOKENS_ON_GPU = 16384
 MAX_IMAGE_TOKENS_ON_CPU = 4096
+MAX_SHARE_OF_CONTEXT = 3 / 4  # the rest is for the question and the answer
 MIN_MAX_IMAGE_TOKENS = 256  # a long and thin image may not shrink as far as --image-max-tokens asks
 WARM_UP_SIDE_TOKENS = 8
 
@@ -101,9 +102,11 @@ def _dry_run(options: EngineOptions, kernels: Kernels, checkpoint: Checkpoint, m
 def _max_image_tokens(options: EngineOptions, kernels: Kernels, tower: VisionTower, model: Decoder) -> int:
     if tower.tile_size:
         return (tower.tile_size // tower.token_size) ** 2
+    context_length = options.context_length or model.max_model_len
     default = MAX_IMAGE_TOKENS_ON_CPU if kernels.device.type == "cpu" else MAX_IMAGE_TOKENS_ON_GPU
+    default = min(default, int(context_length * MAX_SHARE_OF_CONTEXT))
     wanted = max(options.image_max_tokens or default, options.image_min_tokens or 0, MIN_MAX_IMAGE_TOKENS)
-    return min(wanted, options.context_length or model.max_model_len)
+    return min(wanted, context_length)
 
 
 def _flops_per_token(model: Decoder) -> int:

@@ -36,7 +36,7 @@ class ImageProcessor:
         self.options = options
         self.image_token_id = vision.image_token_id
         self._token_size = vision.token_size
-        self._cache = ImageCache(int(options.mm_processor_cache_gb * 2**30))
+        self._cache = ImageCache(options.image_cache_bytes)
         self._large_image_lock = threading.Lock()
 
         self.family: ImageFamily
@@ -72,8 +72,13 @@ class ImageProcessor:
             start = token_ids.index(self.image_token_id, position)
             if start == 0:
                 raise RequestError(f"a prompt cannot begin with the image token; write {self.family.placeholder}")
-            located.append(structs.replace(image, start=start))
             position = start + image.num_tokens
+            if token_ids[start:position].count(self.image_token_id) != image.num_tokens:
+                raise RequestError(
+                    f"the image at position {start} needs {image.num_tokens} image tokens in a row; "
+                    f"write {self.family.placeholder} once for each image"
+                )
+            located.append(structs.replace(image, start=start))
         return tuple(located)
 
     def _prepare_opened(self, image: Image.Image) -> PreparedImage:

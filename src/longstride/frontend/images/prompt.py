@@ -18,7 +18,7 @@ MAX_PROMPT_PIXELS = 2**28  # of all the images of a prompt, once they are resize
 
 @dataclass(frozen=True)
 class ImagePrompt:
-    """A text or token ids with one image token for each image."""
+    """A text or token ids with one image token for each image, or with all the tokens of each."""
 
     prompt: str | Sequence[int]
     images: Sequence[object]  # URLs, paths, the bytes of files or Pillow's images
@@ -121,5 +121,8 @@ def encode_with_images(
             raise RequestError(f"image {index}: {error}") from None
         images.add(image)
 
-    token_ids = images.expand(token_ids)
+    # Trainers send what transformers' processor has made, in which every image has its tokens already.
+    num_image_tokens = sum(image.num_tokens for image in images.inputs)
+    if token_ids.count(processor.image_token_id) != num_image_tokens:
+        token_ids = images.expand(token_ids)
     return EncodedPrompt(token_ids, processor.locate(token_ids, images.inputs))

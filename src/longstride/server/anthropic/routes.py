@@ -27,7 +27,7 @@ def add_routes(app: FastAPI, model: ServedModel) -> None:
         return GenerationResponse(model.engine, formatter, stream=request.stream)
 
     @app.post("/v1/messages/count_tokens")
-    def count_tokens(request: AnthropicMessagesRequest) -> Response:
+    def count_tokens(request: AnthropicMessagesRequest, tenant: Tenant) -> Response:
         """Counts the tokens of a request's prompt, which may be longer than the context."""
-        prompt = model.inputs.render_chat(request.to_chat(), any_length=True)
+        prompt = model.inputs.render_for_counting(request.to_chat(), request.joined_cache_salt, tenant)
         return json_response({"input_tokens": len(prompt.token_ids)})

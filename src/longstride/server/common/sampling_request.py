@@ -77,6 +77,10 @@ class SamplingRequest(StructuredOutputRequest):
         "chat_template_kwargs.thinking_budget",
     )
 
+    @property
+    def joined_cache_salt(self) -> str | None:
+        return join_cache_salts(self.cache_salt, self.extra_key)
+
     def to_sampling_params(self) -> SamplingParams:
         values: Json = {name: getattr(self, name, None) for name in _PARAM_NAMES}
         values |= self._resolve_repeat_penalty()
@@ -84,7 +88,7 @@ class SamplingRequest(StructuredOutputRequest):
             "max_tokens": self._resolve_max_tokens(),
             "logprobs": self._resolve_logprobs(),
             "prompt_logprobs": self._resolve_prompt_logprobs(),
-            "cache_salt": join_cache_salts(self.cache_salt, self.extra_key),
+            "cache_salt": self.joined_cache_salt,
             "logit_bias": self._parse_logit_bias(),
             "regex": self._resolve_regex(),
             "json_schema": self._resolve_json_schema(),

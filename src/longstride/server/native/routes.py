@@ -41,9 +41,9 @@ def add_routes(app: FastAPI, model: ServedModel) -> None:
         return GenerationResponse(model.engine, formatter, stream=request.stream, request_ids=[formatter.request_id])
 
     @app.post("/tokenize")
-    def tokenize(request: TokenizeRequest) -> Response:
+    def tokenize(request: TokenizeRequest, tenant: Tenant) -> Response:
         """Returns the token ids of a text or a chat, which may be longer than the context."""
-        return json_response(serve_tokenize(request, model), encode=encode_large_json)
+        return json_response(serve_tokenize(request, model, tenant), encode=encode_large_json)
 
     @app.post("/detokenize")
     def detokenize(request: DetokenizeRequest) -> Response:

@@ -8,8 +8,8 @@ from longstride.server.common.served_model import ServedModel
 from longstride.server.native.protocol import DetokenizeRequest, TokenizeRequest
 
 
-def serve_tokenize(request: TokenizeRequest, model: ServedModel) -> Json:
-    prompt = _encode(request, model)
+def serve_tokenize(request: TokenizeRequest, model: ServedModel, tenant: str) -> Json:
+    prompt = _encode(request, model, tenant)
     if request.truncate_prompt_tokens is not None:
         prompt = model.inputs.truncate(prompt, request.to_sampling_params())
     token_ids = prompt.token_ids
@@ -46,7 +46,7 @@ def serve_detokenize(request: DetokenizeRequest, model: ServedModel) -> Json:
     }
 
 
-def _encode(request: TokenizeRequest, model: ServedModel) -> EncodedPrompt:
+def _encode(request: TokenizeRequest, model: ServedModel, tenant: str) -> EncodedPrompt:
     sources = [request.prompt, request.content, request.messages or None]
     num_sources = sum(source is not None for source in sources)
     if num_sources != 1:
@@ -61,7 +61,7 @@ def _encode(request: TokenizeRequest, model: ServedModel) -> EncodedPrompt:
     if text is not None:
         return EncodedPrompt(model.tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
-    prompt = model.inputs.render_chat(request.to_chat(), any_length=True)
+    prompt = model.inputs.render_for_counting(request.to_chat(), request.joined_cache_salt, tenant)
     return model.inputs.finish_chat(prompt, add_special_tokens=add_special_tokens)
 
 

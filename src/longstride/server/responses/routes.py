@@ -25,8 +25,8 @@ def add_routes(app: FastAPI, model: ServedModel) -> None:
         return GenerationResponse(model.engine, formatter, stream=request.stream)
 
     @app.post("/v1/responses/input_tokens")
-    def input_tokens(request: ResponsesRequest) -> Response:
+    def input_tokens(request: ResponsesRequest, tenant: Tenant) -> Response:
         """Counts the tokens of a request's prompt, which may be longer than the context."""
-        prompt = model.inputs.render_chat(request.to_chat(), any_length=True)
+        prompt = model.inputs.render_for_counting(request.to_chat(), request.joined_cache_salt, tenant)
         body = {"object": "response.input_tokens", "input_tokens": len(prompt.token_ids)}
         return json_response(body)
