@@ -75,7 +75,8 @@ def compare(model: str, quantization: str | None, llama: LlamaCpp, num_rounds: i
         llama_speeds = llama_timer.run_round()
         print(
             f"{model}, {quantization}: the limits are {limits.bytes_per_second / 1e9:.1f} GB/s "
-            f"and {limits.macs_per_second / 1e9:.0f} GMAC/s",
+            f"and {limits.macs_per_second / 1e9:.0f} GMAC/s; one stream decodes {1 / seconds[Work.DECODE]:.0f} "
+            f"tokens/s, and {llama_speeds[Work.DECODE]:.0f} in llama.cpp",
             flush=True,
         )
 
@@ -89,7 +90,9 @@ def compare(model: str, quantization: str | None, llama: LlamaCpp, num_rounds: i
 
 
 def print_table(work: Work, comparisons: list[Comparison]) -> None:
-    print_header(work.value, "Weights", "Tokens/s", "llama.cpp", "Ratio (range)", "Share of the limit")
+    """The last column is the ratio that an engine would have if it ran at the machine's limit."""
+    columns = ["Weights", "Tokens/s", "llama.cpp", "Ratio (range)", "Share of the limit", "Ratio at the limit"]
+    print_header(work.value, *columns)
     for comparison in comparisons:
         if comparison.work != work.value:
             continue
@@ -100,6 +103,7 @@ def print_table(work: Work, comparisons: list[Comparison]) -> None:
             f"{statistics.median(comparison.llama_cpp):,.0f}",
             format_ratio(comparison.ours, comparison.llama_cpp),
             f"{comparison.share_of_limit(comparison.ours):.0%} of {comparison.bound_by}",
+            format_ratio(comparison.limits, comparison.llama_cpp),
         )
 
 
