@@ -2,7 +2,6 @@
 
 import tempfile
 import time
-from dataclasses import replace
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -119,7 +118,7 @@ class CpuEngine:
         model = self.engine.model
         num_heads = model.builder.config.get_size("num_attention_heads")
         mean_num_keys = context_length - (num_tokens - 1) / 2
-        num_state_values = replace(model.cache_spec, window_page_bytes={}).slot_bytes() / torch.float32.itemsize
+        num_state_values = model.cache_spec.slot_bytes() / torch.float32.itemsize
 
         token_macs = self._weight_macs(model.sublayers)
         for layer in model.cache_spec.kv:

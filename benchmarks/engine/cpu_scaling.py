@@ -52,6 +52,7 @@ class CostMeter:
         engine = self.cpu.engine
         spec = engine.model.cache_spec
         request_bytes = context_length * spec.token_bytes(engine.runner.kernels.dtype) + spec.slot_bytes()
+        request_bytes += spec.window_bytes()
         return (engine.weight_bytes + num_requests * request_bytes) / MIB
 
 

@@ -13,7 +13,7 @@ from longstride.cache.offload.copier import CpuCopier, GpuCopier
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine.request import Request, RequestStatus
 from longstride.engine.scheduler import policy
-from longstride.startup import capacity_plan, offload_setup
+from longstride.startup import capacity_plan, memory_plan, offload_setup
 from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engine.grammars import ResidueGrammar
@@ -24,6 +24,7 @@ from tests.engines import (
     generate,
     new_engine,
     random_prompt,
+    record_batches,
     step,
     submit,
     updates_of,
@@ -119,6 +120,20 @@ def check_bookkeeping(engine):
     snapshots = tree._snapshots._free + loading_snapshots + [node.snapshot for node in tree.with_snapshot]
     assert sorted(snapshots) == list(range(engine.capacity.num_snapshots))
 
+    for allocator in engine.runner.windows.allocators if engine.runner.windows else ():
+        held_pages = [page for held in allocator._slots for page in held.pages]
+        assert sorted(allocator.pool._free + held_pages) == list(range(allocator.pool.size))
+
+
+def limit_windows(monkeypatch, num_windows):
+    """Leaves later engines memory for only so many sliding windows."""
+
+    def plan_capacity(*args):
+        capacity = capacity_plan.plan_capacity(*args)
+        return replace(capacity, num_windows=min(capacity.num_windows, num_windows))
+
+    monkeypatch.setattr(memory_plan, "plan_capacity", plan_capacity)
+
 
 def run_traffic(engine, solo_runs, rng, flush_rate=0.005):
     """Runs the jobs with random priorities and groups, among aborts, preemptions, flushes and lulls.
@@ -208,6 +223,27 @@ def test_arrivals_aborts_stops_evictions_and_preemptions_change_no_bit(folders, 
         totals["hits"] += stats.num_prefix_hit_tokens
         totals["preemptions"] += stats.num_preemptions
         totals["accepted"] += sum(stats.num_accepted_by_position)
+
+
+@backends
+def test_requests_that_share_a_few_sliding_windows_change_no_bit(tmp_path, monkeypatch, backend):
+    rng = random.Random(2)
+    write_checkpoint(tmp_path, "gemma4", sliding_window=150)
+    solo_engine = new_engine(tmp_path, backend, in_flight=1, disable_radix_cache=True, **MODEL)
+    solo_runs = random_jobs(rng, solo_engine, 12)
+    drafts = {"speculative_algorithm": "NGRAM", "speculative_verify": "fixed", "chunked_prefill_size": 32}
+    limit_windows(monkeypatch, 2)
+    engine = new_engine(tmp_path, backend, in_flight=2, **drafts, **MODEL)
+    replace_proposals(engine, [solo.request.tokens.tolist() for solo in solo_runs], accuracy=0.8)
+    run_traffic(engine, solo_runs, rng)
+
+    # Short requests all start at once, and the youngest make way as they grow.
+    jobs = [(random_prompt(20, seed), SamplingParams(max_tokens=170, seed=seed, logprobs=1)) for seed in range(6)]
+    batches = record_batches(engine)
+    assert completions(engine, jobs) == completions(solo_engine, jobs)
+    assert max(len(batch.rows) for batch in batches) == len(jobs)
+    assert sum(len(batch.admitted) for batch in batches) > len(jobs)
+    assert_all_free(engine)
 
 
 @pytest.mark.parametrize(

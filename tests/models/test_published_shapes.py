@@ -148,5 +148,5 @@ def test_flash_next_and_its_mtp_layer_use_every_published_tensor(tmp_path):
 def test_a_long_request_holds_little_more_than_its_windows_need(tmp_path, name, full_token_bytes, window_bytes):
     spec = dry_run(tmp_path, SHAPES[name]).cache_spec
     needed_bytes = CONTEXT * full_token_bytes + window_bytes
-    held_bytes = CONTEXT * spec.token_bytes(torch.bfloat16) + spec.slot_bytes()
+    held_bytes = CONTEXT * spec.token_bytes(torch.bfloat16) + spec.window_bytes()
     assert needed_bytes <= held_bytes < 1.02 * needed_bytes

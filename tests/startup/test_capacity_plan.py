@@ -1,5 +1,7 @@
 """How the memory beside the weights is divided."""
 
+import re
+
 import pytest
 import torch
 
@@ -12,6 +14,7 @@ from longstride.startup.capacity_plan import ModelNeeds, plan_capacity
 from longstride.startup.memory_plan import MemoryPlanner
 
 MIB = 2**20
+GIB = 2**30
 TOKEN_BYTES = 2**14
 STATE_BYTES = 4 * MIB
 SPEC = CacheSpec(kv=[KVSpec(4, 256, None)] * 4, states=[StateSpec(1, (MIB,))])
@@ -92,32 +95,68 @@ def test_what_cannot_be_met_is_refused_by_flag(free, options, cause):
         plan(free, **options)
 
 
-def test_a_launch_with_no_room_for_every_window_keeps_all_tokens_instead(caplog):
+def plan_on_gpu(free_gib, weights_gib, window_size, num_full_layers, **options):
+    """Each of 50 sliding layers takes 16 KiB a token, and a full layer half as much, as in Gemma 4 31B."""
     kernels = ReferenceKernels(torch.bfloat16)
-    spec = CacheSpec(kv=list(SPEC.kv), states=SPEC.states)
-    spec.add_windowed_kv(KVSpec(4, 256, None, WindowSpec(2048, kernels.page_size)), kernels)
-    needs = ModelNeeds(weight_bytes=100 * MIB, cache_spec=spec, max_model_len=8192)
+    kernels.device = torch.device("cuda")
+    kernels.page_size = 64
+    kernels.default_max_batch_tokens = 4096
+    spec = CacheSpec(kv=[KVSpec(4, 512, None)] * num_full_layers)
+    for _ in range(50):
+        spec.add_windowed_kv(KVSpec(16, 256, None, WindowSpec(window_size, kernels.page_size)), kernels)
+    needs = ModelNeeds(weight_bytes=weights_gib * GIB, cache_spec=spec, max_model_len=262_144)
+    capacity = plan_capacity(EngineOptions(**options), kernels, needs, free_gib * GIB)
 
-    def plan_slots(num_slots):
-        return plan_capacity(EngineOptions(max_running_requests=num_slots), kernels, needs, 1000 * MIB)
+    if capacity.num_windows == 0:
+        spec = spec.without_windows()
+    cache_bytes = capacity.kv_cache_tokens * spec.token_bytes(kernels.dtype)
+    cache_bytes += capacity.num_windows * spec.window_bytes() + spec.step_bytes(capacity.max_batch_tokens)
+    cache_bytes += capacity.num_snapshots * spec.snapshot_bytes()
+    return capacity, (weights_gib + cache_bytes / GIB) / free_gib
 
-    assert plan_slots(32).recycles_windows
-    assert "keep all their tokens" not in caplog.text
-    crowded = plan_slots(128)
-    assert not crowded.recycles_windows
-    assert crowded.max_running_requests == 128
-    assert "keep all their tokens" in caplog.text
-    with pytest.raises(LongstrideError, match="too little memory for --max-running-requests 256"):
-        plan_slots(256)
+
+@pytest.mark.parametrize("max_running_requests", [None, 256])
+def test_slots_share_the_windows_that_fit(caplog, max_running_requests):
+    capacity, used_fraction = plan_on_gpu(78, 57, 1024, 10, max_running_requests=max_running_requests)
+
+    assert capacity.max_running_requests == (max_running_requests or 64)
+    assert 4 < capacity.num_windows < 10
+    assert f"limited to {capacity.num_windows} once they fill" in caplog.text
+    assert capacity.max_model_len > 60_000
+    assert capacity.prefix_caching
+    assert capacity.max_batch_tokens == 2048
+    assert 0.9 < used_fraction <= 0.92
+
+
+def test_windows_take_what_the_pages_are_not_given():
+    capacity, _ = plan_on_gpu(78, 57, 1024, 10)
+    with_few_pages, used_fraction = plan_on_gpu(78, 57, 1024, 10, max_total_tokens=16_384)
+    assert with_few_pages.num_windows > 1.5 * capacity.num_windows
+    assert used_fraction <= 0.92
+
+
+def test_a_gpus_default_fraction_stays_where_it_holds_everything_and_a_given_one_never_rises():
+    assert 0.8 < plan_on_gpu(900, 57, 1024, 10)[1] <= 0.85
+    assert 0.79 < plan_on_gpu(78, 57, 1024, 10, mem_fraction_static=0.8)[1] <= 0.8
+
+
+def test_a_long_window_that_leaves_few_snapshots_is_recycled_only_for_a_given_context(caplog):
+    capacity, _ = plan_on_gpu(78, 40, 4096, 10)
+    assert capacity.num_windows == 0
+    [context_length] = re.findall(r"--context-length (\d+) also fits", caplog.text)
+
+    longer, _ = plan_on_gpu(78, 40, 4096, 10, context_length=int(context_length))
+    assert longer.num_windows > 0
+    assert longer.max_model_len > 2 * capacity.max_model_len
 
 
 @pytest.mark.parametrize(
     ("free_mib", "options", "recycles"),
     [
         (100_000, {}, True),
-        (4000, {}, False),  # it would leave room for fewer requests
+        (4000, {}, False),  # there is no room for a window and a snapshot for each request
         (4000, {"max_running_requests": 4}, True),
-        (1000, {}, True),  # only so does the whole context fit
+        (1000, {"context_length": 65_536}, True),  # only so does it fit
         (100_000, {"context_length": 8192}, False),  # no token leaves the window
     ],
 )
@@ -130,7 +169,7 @@ def test_a_long_window_is_recycled_where_that_costs_no_requests_or_lengthens_the
 
     capacity = plan_capacity(EngineOptions(mem_fraction_static=0.9, **options), kernels, needs, free_mib * MIB)
 
-    assert capacity.recycles_windows == recycles
+    assert (capacity.num_windows > 0) == recycles
     assert capacity.max_model_len == options.get("context_length", 65_536)
     assert capacity.prefix_caching
 

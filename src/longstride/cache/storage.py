@@ -132,10 +132,13 @@ class CacheSpec:
         return kv_bytes + sum(layer.token_bytes(dtype) for layer in self.compressed_kv)
 
     def slot_bytes(self) -> int:
-        """Returns the bytes of one running request's states and sliding windows."""
-        state_bytes = sum(state.slot_rows(self.max_drafts) * state.row_bytes() for state in self.states)
+        """Returns the bytes of one running request's states."""
+        return sum(state.slot_rows(self.max_drafts) * state.row_bytes() for state in self.states)
+
+    def window_bytes(self) -> int:
+        """Returns the bytes that a request's sliding windows take once it has filled them."""
         windows = self.window_page_bytes.items()
-        return state_bytes + sum(window.slot_pages(self.max_drafts) * page_bytes for window, page_bytes in windows)
+        return sum(window.slot_pages(self.max_drafts) * page_bytes for window, page_bytes in windows)
 
     def snapshot_bytes(self) -> int:
         windows = self.window_page_bytes.items()
@@ -146,7 +149,7 @@ class CacheSpec:
         return sum(state.snapshot_rows(self.max_drafts) * state.row_bytes() for state in self.states)
 
     def step_bytes(self, max_batch_tokens: int) -> int:
-        """Returns the bytes that sliding-window layers need, beyond the slots', for the tokens of one step."""
+        """Returns the bytes that sliding-window layers need, beyond the windows, for the tokens of one step."""
         windows = self.window_page_bytes.items()
         return sum(window.step_pages(max_batch_tokens) * page_bytes for window, page_bytes in windows)
 
@@ -159,7 +162,7 @@ class _SnapshotTables(NamedTuple):
 class Cache:
     """The tensors of a `CacheSpec`. They are left unwritten, so that a host commits memory only to what is used.
 
-    Only sliding windows need `max_model_len` and `max_batch_tokens`.
+    Only sliding windows need `num_windows`, `max_model_len` and `max_batch_tokens`.
     """
 
     def __init__(
@@ -170,6 +173,7 @@ class Cache:
         num_slots: int,
         num_snapshots: int = 0,
         *,
+        num_windows: int = 0,
         max_model_len: int = 0,
         max_batch_tokens: int = 0,
     ) -> None:
@@ -178,7 +182,7 @@ class Cache:
 
         self.windows: dict[WindowSpec, WindowCache] = {}
         for window in spec.window_page_bytes:
-            pool_size = num_slots * window.slot_pages(spec.max_drafts) + window.step_pages(max_batch_tokens)
+            pool_size = num_windows * window.slot_pages(spec.max_drafts) + window.step_pages(max_batch_tokens)
             table_width = math.ceil(max_model_len / window.page_size)
             page_table = torch.zeros(num_slots, table_width, dtype=torch.int32, device=kernels.device)
             self.windows[window] = WindowCache(window, pool_size, num_snapshots, page_table)

@@ -1,8 +1,10 @@
 """The KV cache of sliding-window layers, whose memory does not grow with the context.
 
 Layers with the same window share a pool of pages and a page table, apart from those of the full-attention layers. A
-page returns to the pool once it has left its request's window. The pool holds a window for every slot and the tokens
-of one step, so it never runs out, and the scheduler need not know of it.
+page returns to the pool once it has left its request's window.
+
+Between steps a request holds no more of these pages than it has full-attention pages, and at most one window's. The
+scheduler counts on that to keep the running requests within the pool. The pool has more pages for the tokens of a step.
 
 To the prefix cache a window is like a recurrent state: a state snapshot holds a copy of its pages.
 """
@@ -35,7 +37,7 @@ class WindowSpec(NamedTuple):
         return 2 * (max_drafts + 1) if max_drafts else 0
 
     def slot_pages(self, max_drafts: int) -> int:
-        """Returns the pages that are reserved for one slot. Either end of its tokens may lie inside a page."""
+        """Returns the most pages that one slot holds between steps. Either end of its tokens may lie inside a page."""
         num_positions = self.size + max_drafts + self.lookahead(max_drafts)
         return math.ceil((num_positions + 2 * (self.page_size - 1)) / self.page_size)
 
@@ -63,6 +65,7 @@ class PageRun(NamedTuple):
 class _SlotPages:
     """The pages that one slot holds."""
 
+    max_pages: int  # its page table's length
     first_index: int = 0  # in its page table
     pages: deque[int] = field(default_factory=deque)
 
@@ -72,7 +75,7 @@ class _SlotPages:
 
 
 class WindowAllocator:
-    """Gives each row the pages that it reads and writes. A slot keeps its last ones until its next request."""
+    """Gives each row the pages that it reads and writes."""
 
     def __init__(self, spec: WindowSpec, num_pages: int, num_slots: int, table_width: int, max_drafts: int) -> None:
         self.pool = Pool(num_pages)
@@ -80,8 +83,15 @@ class WindowAllocator:
         self._table_width = table_width
         self._max_decode_length = 1 + max_drafts
         self._lookahead = spec.lookahead(max_drafts)
-        self._slots = [_SlotPages() for _ in range(num_slots)]
-        self._long_rows: list[Row] = []  # of the latest step; only their slots may hold more than is reserved
+        self._slots = [_SlotPages(table_width) for _ in range(num_slots)]
+        self._long_rows: list[Row] = []  # of the latest step; only their slots may hold more than a window
+
+    def resize(self, slot: int, num_pages: int) -> None:
+        """Keeps a slot's page table as short as that of the full-attention layers. At 0 its request has left."""
+        held = self._slots[slot]
+        num_freed = min(held.end_index - num_pages, len(held.pages))
+        self.pool.free([held.pages.pop() for _ in range(num_freed)])
+        held.max_pages = num_pages or self._table_width
 
     def start(self, slot: int, position: int) -> PageRun:
         """Gives a slot's new request the pages that it sees before `position`, where a page begins."""
@@ -101,7 +111,7 @@ class WindowAllocator:
                 self._long_rows.append(row)
 
             end = row.position + row.length + self._lookahead
-            end_index = min(-(-end // page_size), self._table_width)
+            end_index = min(-(-end // page_size), held.max_pages)
             first_index = self._spec.first_visible_page(row.position)
             if first_index < held.first_index:  # the slot goes back, so it has begun again
                 self._free_all(held, first_index)

@@ -40,7 +40,7 @@ class Batch(Struct, frozen=True, kw_only=True):
 
     # What the device needs before the step.
     admitted: Sequence[Admission]
-    page_tables: Mapping[int, Sequence[int]]  # by slot, those that have changed
+    page_tables: Mapping[int, Sequence[int]]  # by slot, those that have changed; a freed slot's is empty
     drafts: Mapping[Request, DraftSource]  # of the rows that have any
 
     # What the device needs before it samples. A constrained or biased row has a bitmask for its first sampled output,

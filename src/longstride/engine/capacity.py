@@ -24,7 +24,8 @@ class Capacity:
     decode_kv_reusable: bool  # whether a decode writes the keys and values that a prefill of its tokens would
 
     num_spare_slots: int = 0  # among `num_slots`, so that a request can pause for another and keep its state
-    recycles_windows: bool = False  # whether any sliding-window layer has a pool of pages of its own
+    num_windows: int = 0  # that the sliding-window layers' pool holds; 0 if they keep all tokens, as other layers do
+    window_pages: int = 0  # the most that a request holds of that pool, or of the one with the shortest window
     has_draft_head: bool = False  # whether the draft model gets its own copy of the LM head
     max_image_tokens: int = 0  # of one input of the vision tower; 0 if the engine has none
     max_loras: int = 0  # the adapters that the device holds; 0 if the engine takes none

@@ -63,6 +63,7 @@ class KVCacheManager:
         self._page_size = capacity.page_size
         self._has_snapshots = capacity.num_snapshots > 0
         self._changed: dict[Request, Allocation] = {}  # the device does not have their page tables yet
+        self._freed_slots: list[int] = []  # nor does it know of these
 
     def num_cached_tokens(self, request: Request) -> int:
         """Returns the position at which a request would start now."""
@@ -149,7 +150,7 @@ class KVCacheManager:
             return True
 
         num_needed = self._num_pages(num_tokens) - len(allocation.pages)
-        if num_needed > self.tree.available:
+        if num_needed > self.tree.available or not self._has_window_pages(request, num_tokens):
             return False
         allocation.pages += self.tree.allocate(num_needed)
         self._changed[request] = allocation
@@ -185,10 +186,11 @@ class KVCacheManager:
 
     def take_changed_page_tables(self) -> dict[int, list[int]]:
         """Returns, by slot, the page tables that have changed since the last call."""
-        page_tables = {}
+        page_tables: dict[int, list[int]] = {slot: [] for slot in self._freed_slots}
         for request, allocation in self._changed.items():
             page_tables[request.slot] = allocation.pages.copy()
         self._changed.clear()
+        self._freed_slots.clear()
         return page_tables
 
     def free(self, request: Request) -> None:
@@ -196,6 +198,7 @@ class KVCacheManager:
         allocation = self.allocations.pop(request)
         self._share_pages(request, allocation)
         self._changed.pop(request, None)
+        self._freed_slots.append(request.slot)
 
         path = allocation.path
         depth = self._deepest_start(path)
@@ -213,9 +216,11 @@ class KVCacheManager:
         for request, allocation in self.allocations.items():
             num_kept = self._num_pages(request.max_num_tokens)
             spare = allocation.pages[num_kept:]
-            del allocation.pages[num_kept:]
-            self.tree.free(spare)
-            num_freed += len(spare)
+            if spare:
+                del allocation.pages[num_kept:]
+                self.tree.free(spare)
+                self._changed[request] = allocation
+                num_freed += len(spare)
         return num_freed
 
     def discard_prefix(self, request: Request) -> None:
@@ -234,7 +239,21 @@ class KVCacheManager:
 
     def _has_room(self, request: Request, path: list[Node]) -> bool:
         num_locked_by_others = sum(node.lock_count > 0 for node in path)
-        return self._num_pages(request.num_tokens) - num_locked_by_others <= self.tree.available
+        has_pages = self._num_pages(request.num_tokens) - num_locked_by_others <= self.tree.available
+        return has_pages and self._has_window_pages(request, request.num_tokens)
+
+    def _has_window_pages(self, request: Request, num_tokens: int) -> bool:
+        """Returns whether the sliding-window layers' pool suffices if one request has that many tokens."""
+        num_windows = self._capacity.num_windows
+        window_pages = self._capacity.window_pages
+        if num_windows == 0 or len(self.allocations) < num_windows:
+            return True
+
+        num_held = min(self._num_pages(num_tokens), window_pages)
+        for other, allocation in self.allocations.items():
+            if other is not request:
+                num_held += min(len(allocation.pages), window_pages)
+        return num_held <= num_windows * window_pages
 
     def _plan_snapshots(
         self, request: Request, following: Iterable[Request], path: list[Node], num_reused: int

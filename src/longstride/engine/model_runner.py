@@ -85,6 +85,7 @@ class ModelRunner:
             capacity.num_pages,
             capacity.num_slots,
             capacity.num_snapshots,
+            num_windows=capacity.num_windows,
             max_model_len=capacity.max_model_len,
             max_batch_tokens=capacity.max_batch_tokens,
         )
@@ -214,6 +215,8 @@ class ModelRunner:
     # Each step.
 
     def _prepare_inputs(self, batch: Batch) -> None:
+        if self.windows:
+            self.windows.resize(batch.page_tables)
         for admission in batch.admitted:
             self._admit(admission)
         if self._images:
@@ -221,7 +224,8 @@ class ModelRunner:
         if self._drafts:
             self._drafts.stage_sources(batch, self._draft_samples)
         for slot, pages in batch.page_tables.items():
-            self.broadcast.upload_row(self._page_table, slot, np.array(pages, np.int32))
+            if pages:
+                self.broadcast.upload_row(self._page_table, slot, np.array(pages, np.int32))
 
     def _admit(self, admission: Admission) -> None:
         slot = admission.slot

@@ -1,6 +1,6 @@
 """Keeps the page tables of sliding-window layers on the device, and has their pages copied to and from snapshots."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +37,12 @@ class WindowStager:
             self.allocators.append(
                 WindowAllocator(window.spec, window.num_pages, num_slots, table_width, self._max_drafts)
             )
+
+    def resize(self, page_tables: Mapping[int, Sequence[int]]) -> None:
+        """Follows the full-attention layers' page tables that have changed. It frees pages, so it comes first."""
+        for allocator in self.allocators:
+            for slot, pages in page_tables.items():
+                allocator.resize(slot, len(pages))
 
     def admit(self, slot: int, position: int, snapshot: int | None) -> None:
         """Starts a request at a position. Unless that is 0, a snapshot has the windows before it."""

@@ -19,11 +19,14 @@ log = logging.getLogger("longstride")
 
 DEFAULT_MEM_FRACTION = 0.85  # of free memory; more is taken if a few requests need it, until SCRATCH_BYTES are left
 SCRATCH_BYTES = 5 * 2**28
+MAX_GPU_MEM_FRACTION = 0.92  # on a GPU whose caches would be short of ample, while twice SCRATCH_BYTES are left
 DEFAULT_NUM_SLOTS = 64
 FEW_SLOTS = 4
 SLOTS_PER_SPARE = 16  # spare slots also take at most this fraction of the memory that pages would have
 MAX_SNAPSHOTS = 256
-MAX_SHORT_WINDOW = 4096  # most requests fill a sliding window of up to this many tokens
+USEFUL_CONTEXT = 8192
+STEP_MEM_FRACTION = 1 / 8  # of the cache memory, for the sliding-window pages of a default step
+MIN_BATCH_TOKENS = 512  # a default step is halved no further to save those
 HOST_CACHE_BYTES = 2**31  # for cached pages and again for snapshots, where other programs share the memory
 MAX_STEP_DRAFTS = 256  # past this many in one step, verifying a token costs about as much as decoding it
 MIN_EXTRA_OUTPUTS = 32
@@ -57,6 +60,7 @@ class _CacheSizes(NamedTuple):
     num_pages: int
     num_snapshots: int
     num_spare_slots: int
+    num_windows: int
 
 
 def plan_capacity(
@@ -64,7 +68,7 @@ def plan_capacity(
 ) -> Capacity:
     """`needs.weight_bytes` are those on the device whose `free_bytes` are given.
 
-    Sliding-window layers reserve a window for every slot. Where that costs too much, they take pages as others do.
+    Sliding-window layers recycle their pages, unless keeping all tokens, as the other layers do, serves more requests.
     """
 
     def try_plan(candidate: ModelNeeds) -> Capacity | None:
@@ -77,29 +81,35 @@ def plan_capacity(
     if spec.window_page_bytes:
         without_windows = replace(needs, cache_spec=spec.without_windows())
         keeping = try_plan(without_windows)
-        window_size = spec.costliest_window().size
-        if keeping and not _recycling_pays(window_size, try_plan(needs), keeping):
-            if window_size < keeping.max_model_len:
-                notice("sliding-window layers keep all their tokens, since there is no room for every request's window")
+        recycling = try_plan(needs)
+        if keeping and not _recycling_pays(spec.costliest_window().size, recycling, keeping):
+            if recycling and recycling.max_model_len > keeping.max_model_len:
+                notice(
+                    "sliding-window layers keep all their tokens; --context-length %d also fits, with fewer cache hits",
+                    recycling.max_model_len,
+                )
             needs = without_windows
     return _CapacityPlanner(options, kernels, needs, free_bytes, notice).plan()
 
 
 def _recycling_pays(window_size: int, recycling: Capacity | None, keeping: Capacity) -> bool:
-    """Compares the plans with and without reserved windows.
+    """Compares the plans with and without recycling.
 
-    A long window mostly lies empty. It is reserved if that lengthens the context, or if it leaves room for as many
-    requests, each with a state snapshot.
+    A recycled window is held twice, by its request and by a state snapshot, so it saves memory only in a request of
+    more than twice its size. If few are that long, it must lengthen the context or fit every running request.
     """
-    if recycling is None:
+    if recycling is None or recycling.max_model_len < keeping.max_model_len:
         return False
-    if window_size <= MAX_SHORT_WINDOW or recycling.max_model_len > keeping.max_model_len:
+    if 2 * window_size < min(recycling.max_model_len, USEFUL_CONTEXT):
         return True
 
-    num_requests = recycling.max_running_requests
-    has_snapshots = recycling.num_snapshots >= num_requests or not keeping.prefix_caching
-    has_context = window_size < recycling.max_model_len == keeping.max_model_len
-    return has_context and has_snapshots and num_requests >= keeping.max_running_requests
+    def has_room_for(num_requests: int) -> bool:
+        has_snapshots = recycling.num_snapshots >= num_requests or not keeping.prefix_caching
+        return has_snapshots and recycling.num_windows >= num_requests
+
+    if recycling.max_model_len > keeping.max_model_len:
+        return keeping.max_model_len < USEFUL_CONTEXT or has_room_for(min(keeping.max_running_requests, FEW_SLOTS))
+    return window_size < recycling.max_model_len and has_room_for(keeping.max_running_requests)
 
 
 def no_notice(*_: object) -> None:
@@ -124,12 +134,14 @@ class _CapacityPlanner:
         table_words = self._wanted_len + num_page_tables * self._num_pages(self._wanted_len)  # and its tokens
         self._slot_bytes = spec.slot_bytes() + INT32_BYTES * table_words
         self._snapshot_bytes = 0 if options.disable_radix_cache else spec.snapshot_bytes()
-        self._step_bytes = spec.step_bytes(options.chunked_prefill_size or kernels.default_max_batch_tokens)
+        self._state_snapshot_bytes = 0 if options.disable_radix_cache else spec.state_bytes()  # without its windows
+        self._window_bytes = spec.window_bytes()
         asked_tokens = options.max_total_tokens or options.context_length or 1
         self._asked_kv_bytes = self._num_pages(asked_tokens) * self._page_bytes
 
         is_sized_by_user = options.mem_fraction_static or options.max_total_tokens
         self._shares_memory = kernels.device.type == "cpu" and not is_sized_by_user  # with other programs
+        self._wanted_batch_tokens = options.chunked_prefill_size or self._default_batch_tokens()
 
     def plan(self) -> Capacity:
         options = self._options
@@ -140,7 +152,7 @@ class _CapacityPlanner:
                 f"use at most {self._needs.max_model_len}"
             )
 
-        num_slots, num_pages, num_snapshots, num_spare_slots = self._divide_memory()
+        num_slots, num_pages, num_snapshots, num_spare_slots, num_windows = self._divide_memory()
         max_model_len = self._max_model_len(num_pages)
         max_cached_pages = num_pages
         if self._shares_memory:
@@ -169,21 +181,49 @@ class _CapacityPlanner:
             max_cached_pages=max_cached_pages,
             num_snapshots=num_snapshots,
             decode_kv_reusable=self._kernels.prefill_matches_decode and not spec.needs_snapshots,
-            recycles_windows=bool(spec.window_page_bytes),
+            num_windows=num_windows,
+            window_pages=min((window.slot_pages(spec.max_drafts) for window in spec.window_page_bytes), default=0),
         )
 
+    def _default_batch_tokens(self) -> int:
+        """Halves the device's default while the sliding-window pages of a step would take much of the memory."""
+        spec = self._needs.cache_spec
+        cache_bytes = max(0, self._allowed_bytes(step_bytes=0) - self._needs.weight_bytes)
+        num_tokens = self._kernels.default_max_batch_tokens
+        while num_tokens > MIN_BATCH_TOKENS and spec.step_bytes(num_tokens) > STEP_MEM_FRACTION * cache_bytes:
+            num_tokens //= 2
+        return num_tokens
+
     def _divide_memory(self) -> _CacheSizes:
-        """Slots come first, then state snapshots and spare slots, and pages take the rest."""
+        """Slots come first, then sliding windows, state snapshots and spare slots, and pages take the rest."""
         cache_bytes = self._cache_bytes()
-        num_slots = self._num_slots(cache_bytes)
+        num_slots = self._num_slots(cache_bytes - self._window_bytes)
         cache_bytes -= num_slots * self._slot_bytes
+
+        num_windows = self._num_windows(cache_bytes, num_slots)
+        cache_bytes -= num_windows * self._window_bytes
 
         num_snapshots = self._num_snapshots(cache_bytes, num_slots)
         cache_bytes -= num_snapshots * self._snapshot_bytes
 
         num_spare_slots = self._num_spare_slots(cache_bytes, num_slots)
-        cache_bytes -= num_spare_slots * self._slot_bytes
-        return _CacheSizes(num_slots, self._num_kv_pages(cache_bytes, num_slots), num_snapshots, num_spare_slots)
+        cache_bytes -= num_spare_slots * (self._slot_bytes + self._window_bytes)
+
+        num_pages = self._num_kv_pages(cache_bytes, num_slots)
+        cache_bytes -= num_pages * self._page_bytes
+
+        if num_windows:  # they take what the pages have no use for
+            num_windows = min(num_slots, num_windows + cache_bytes // self._window_bytes) + num_spare_slots
+        if 0 < num_windows < num_slots:
+            self._notice("running requests limited to %d once they fill their sliding windows", num_windows)
+        return _CacheSizes(num_slots, num_pages, num_snapshots, num_spare_slots, num_windows)
+
+    def _num_windows(self, cache_bytes: int, num_slots: int) -> int:
+        """Short requests share a window's worth of pages, so there may be fewer windows than slots."""
+        if self._window_bytes == 0:
+            return 0
+        spare_bytes = min(cache_bytes // 2, cache_bytes - self._asked_kv_bytes - self._snapshot_bytes)
+        return max(1, min(num_slots, spare_bytes // self._window_bytes))
 
     def _num_spare_slots(self, cache_bytes: int, num_slots: int) -> int:
         """They never shorten the context."""
@@ -191,19 +231,15 @@ class _CapacityPlanner:
             return 0
         context_bytes = self._num_pages(self._wanted_len) * self._page_bytes
         spare_bytes = max(0, cache_bytes - max(self._asked_kv_bytes, context_bytes))
-        return min(num_slots, spare_bytes // self._slot_bytes) // SLOTS_PER_SPARE
+        return min(num_slots, spare_bytes // (self._slot_bytes + self._window_bytes)) // SLOTS_PER_SPARE
 
     def _cache_bytes(self) -> int:
         """Returns the memory that --mem-fraction-static allows beside the weights and a step's window pages."""
-        options = self._options
-        fixed_bytes = self._needs.weight_bytes + self._step_bytes
-        allowed = int(self._free_bytes * (options.mem_fraction_static or DEFAULT_MEM_FRACTION))
-        if options.mem_fraction_static is None:
-            num_slots = options.max_running_requests or FEW_SLOTS
-            wanted = fixed_bytes + self._asked_kv_bytes + num_slots * (self._slot_bytes + self._snapshot_bytes)
-            allowed = max(allowed, min(wanted, self._free_bytes - SCRATCH_BYTES))
+        step_bytes = self._needs.cache_spec.step_bytes(self._wanted_batch_tokens)
+        fixed_bytes = self._needs.weight_bytes + step_bytes
+        allowed = self._allowed_bytes(step_bytes)
 
-        least = fixed_bytes + self._slot_bytes + self._page_bytes
+        least = fixed_bytes + self._slot_bytes + self._window_bytes + self._page_bytes
         if allowed < least:
             raise DoesNotFitError(
                 f"too little memory: the model needs {format_bytes(least)}, and --mem-fraction-static allows "
@@ -211,6 +247,31 @@ class _CapacityPlanner:
                 "raise that share, free some memory or take a smaller model",
             )
         return allowed - fixed_bytes
+
+    def _allowed_bytes(self, step_bytes: int) -> int:
+        """Returns the memory for weights and caches. The default fraction rises for what the requests need."""
+        options = self._options
+        if options.mem_fraction_static:
+            return int(self._free_bytes * options.mem_fraction_static)
+
+        fixed_bytes = self._needs.weight_bytes + step_bytes
+        num_slots = options.max_running_requests or FEW_SLOTS
+        window_snapshot_bytes = self._snapshot_bytes - self._state_snapshot_bytes
+        needed = fixed_bytes + self._asked_kv_bytes + num_slots * (self._slot_bytes + self._state_snapshot_bytes)
+        needed += min(num_slots, FEW_SLOTS) * (self._window_bytes + window_snapshot_bytes)
+        allowed = max(int(self._free_bytes * DEFAULT_MEM_FRACTION), min(needed, self._free_bytes - SCRATCH_BYTES))
+        if self._kernels.device.type == "cpu":
+            return allowed
+
+        limit = min(int(self._free_bytes * MAX_GPU_MEM_FRACTION), self._free_bytes - 2 * SCRATCH_BYTES)
+        return max(allowed, min(fixed_bytes + self._ample_cache_bytes(), limit))
+
+    def _ample_cache_bytes(self) -> int:
+        """Returns what holds all snapshots, and the whole context or a request of a useful length in every slot."""
+        num_slots = self._options.max_running_requests or DEFAULT_NUM_SLOTS
+        num_tokens = max(self._wanted_len, num_slots * min(self._wanted_len, USEFUL_CONTEXT))
+        kv_bytes = self._num_pages(self._options.max_total_tokens or num_tokens) * self._page_bytes
+        return kv_bytes + num_slots * (self._slot_bytes + self._window_bytes) + MAX_SNAPSHOTS * self._snapshot_bytes
 
     def _num_slots(self, cache_bytes: int) -> int:
         max_slots = (cache_bytes - self._page_bytes) // self._slot_bytes
@@ -221,7 +282,7 @@ class _CapacityPlanner:
                 raise DoesNotFitError(cause, f"use fewer than {max_slots + 1}")
             return asked
 
-        beside_asked_kv = (cache_bytes - self._asked_kv_bytes) // (self._slot_bytes + self._snapshot_bytes)
+        beside_asked_kv = (cache_bytes - self._asked_kv_bytes) // (self._slot_bytes + self._state_snapshot_bytes)
         num_slots = max(1, min(DEFAULT_NUM_SLOTS, max_slots // 2, beside_asked_kv))
         if num_slots < DEFAULT_NUM_SLOTS:
             self._notice("running requests limited to %d, to leave memory for the KV cache", num_slots)
@@ -230,7 +291,8 @@ class _CapacityPlanner:
     def _num_snapshots(self, cache_bytes: int, num_slots: int) -> int:
         if self._snapshot_bytes == 0:
             return 0
-        spare_bytes = min(cache_bytes // 4, cache_bytes - self._asked_kv_bytes)
+        share_bytes = max(cache_bytes // 4, min(self._snapshot_bytes, cache_bytes // 2))  # the first may take more
+        spare_bytes = min(share_bytes, cache_bytes - self._asked_kv_bytes)
         if self._shares_memory:
             spare_bytes = min(spare_bytes, HOST_CACHE_BYTES)
 
@@ -268,8 +330,7 @@ class _CapacityPlanner:
 
     def _max_batch_tokens(self, num_slots: int, max_model_len: int, chunk_alignment: int) -> int:
         all_tokens = num_slots * max_model_len
-        wanted = self._options.chunked_prefill_size or self._kernels.default_max_batch_tokens
-        max_batch_tokens = min(wanted, all_tokens)
+        max_batch_tokens = min(self._wanted_batch_tokens, all_tokens)
 
         least = chunk_alignment + num_slots - 1
         if chunk_alignment > 1 and max_batch_tokens < min(least, all_tokens):

@@ -17,6 +17,7 @@ from longstride.platform.memory import ulimit_advice
 from longstride.startup.capacity_plan import (
     DEFAULT_MEM_FRACTION,
     SCRATCH_BYTES,
+    USEFUL_CONTEXT,
     DoesNotFitError,
     ModelNeeds,
     Notice,
@@ -26,7 +27,6 @@ from longstride.startup.capacity_plan import (
 
 log = logging.getLogger("longstride")
 
-USEFUL_CONTEXT = 8192
 MAX_SPARED_FRACTION = 0.1  # of the KV cache or of the slots, for weights that only add speed
 
 DryRun = Callable[[str], ModelNeeds]  # with another --quantization

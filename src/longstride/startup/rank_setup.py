@@ -234,7 +234,7 @@ class _RankSetup:
             model_parameters, lister.list("draft_head", built.draft_head), lister.list("drafter", draft_model)
         )
         model.cache_spec = built.cache_spec  # the target's layers, and then the drafter's
-        if not capacity.recycles_windows:
+        if capacity.num_windows == 0:
             model.cache_spec = model.cache_spec.without_windows()
         checkpoint.tensors.check_unchanged()
         ranks.is_loading = False

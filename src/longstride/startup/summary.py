@@ -45,12 +45,12 @@ def _log_memory(started: StartedRank) -> None:
     kernels = started.runner.kernels
     spec = started.model.cache_spec
     page_bytes = kernels.page_size * spec.token_bytes(kernels.dtype)
-    step_bytes = spec.step_bytes(capacity.max_batch_tokens)
-    slot_contents = "states" if spec.states else "sliding windows"
+    window_pool_bytes = capacity.num_windows * spec.window_bytes() + spec.step_bytes(capacity.max_batch_tokens)
     parts = {
         "weights": started.total_weight_bytes - started.host_expert_bytes,
         f"KV cache of {capacity.kv_cache_tokens} tokens": capacity.num_pages * page_bytes,
-        f"{slot_contents} of {capacity.num_slots} requests": capacity.num_slots * spec.slot_bytes() + step_bytes,
+        f"states of {capacity.num_slots} requests": capacity.num_slots * spec.slot_bytes(),
+        f"{capacity.num_windows} sliding windows": window_pool_bytes,
         f"{capacity.num_snapshots} states in the prefix cache": capacity.num_snapshots * spec.snapshot_bytes(),
         "the draft model's int4 LM head": started.draft_head_bytes,
         "the vision tower": started.vision_bytes,
