@@ -173,5 +173,5 @@ class _Activations:
     def _list_by_token(self, out: Tensor, grid: Tensor) -> None:
         """Copies [rows, columns, ...] to [patches, ...], in the tower's order of patches."""
         merge_size = self._tower.merge_size
-        squares = grid.unflatten(1, (-1, merge_size)).unflatten(0, (-1, merge_size)).transpose(1, 2)
+        squares = grid.view(self._num_rows // merge_size, merge_size, -1, merge_size, *grid.shape[2:]).transpose(1, 2)
         out.view(squares.shape).copy_(squares)

@@ -66,7 +66,9 @@ class AxialRope:
         positions = torch.arange(max(num_rows, num_columns), device=self._inv_freq.device)
         angles = positions[:, None] * self._inv_freq
         table = torch.stack([angles.cos(), angles.sin()], dim=1)
-        return torch.cat(torch.broadcast_tensors(table[:num_rows, None], table[None, :num_columns]), dim=-1)
+        by_row = table[:num_rows, None].expand(-1, num_columns, -1, -1)
+        by_column = table[None, :num_columns].expand(num_rows, -1, -1, -1)
+        return torch.cat([by_row, by_column], dim=-1)
 
 
 class PositionGrid:
