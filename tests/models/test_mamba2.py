@@ -154,6 +154,13 @@ def test_a_setting_that_is_not_computed_is_refused_by_name(folders, tmp_path, fa
         new_engine(tmp_path, "reference")
 
 
+@pytest.mark.parametrize("upper", [float("inf"), 1e308, None])
+def test_a_step_limit_that_stands_for_infinity_is_taken(folders, tmp_path, upper):
+    shutil.copytree(folders["nemotron"], tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "config.json", time_step_limit=[0.0, upper])
+    assert new_engine(tmp_path, "reference").info.has_recurrent_state
+
+
 def test_ranks_that_share_a_group_need_equal_shards(folders):
     source = ModelSource(folders["granite"])
     config = ModelConfig.read(source)

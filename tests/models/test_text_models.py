@@ -29,6 +29,12 @@ def ministral():
     return transformers.MinistralForCausalLM(transformers.MinistralConfig(**values))
 
 
+def dense_granite():
+    _, values = text_values("granitemoe", {})
+    values = {key: value for key, value in values.items() if "experts" not in key}
+    return transformers.GraniteForCausalLM(transformers.GraniteConfig(**values))
+
+
 def unified_gemma():
     _, values = text_values("gemma4_moe", {})
     values = {key: value for key, value in values.items() if not key.endswith(MOE_AND_PLE_KEYS)}
@@ -40,7 +46,7 @@ def assert_matches(folder, model):
     assert logprob_errors(model, *run).max() < FLOAT32_TOLERANCE
 
 
-@pytest.mark.parametrize("build_model", [mistral_small, ministral, unified_gemma])
+@pytest.mark.parametrize("build_model", [mistral_small, ministral, dense_granite, unified_gemma])
 def test_float32_matches_transformers(tmp_path, build_model):
     torch.manual_seed(1)
     assert_matches(tmp_path, save_random(build_model(), tmp_path))

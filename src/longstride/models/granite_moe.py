@@ -1,4 +1,4 @@
-"""Granite-MoE: Llama with MoE layers, and multipliers on the embedding, attention scores, residuals and logits."""
+"""Granite, MoE or dense: Llama with multipliers on the embedding, attention scores, residuals and logits."""
 
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ from longstride.kernels.weights import Weight
 from longstride.models.decoder import Decoder, DecoderLayer, LayerFactory
 from longstride.models.layers.attention import Attention
 from longstride.models.layers.builder import ModelBuilder
+from longstride.models.layers.mlp import MLP
 from longstride.models.layers.moe import MoE, MoENames, load_moe_weights
 from longstride.models.layers.rope import Rope, read_rope
 
@@ -23,6 +24,18 @@ def build(config: ModelConfig, loader: Loader) -> Decoder:
     def build_layer(layer_index: int, prefix: str) -> DecoderLayer:
         attention = build_attention(builder, prefix)
         return DecoderLayer([attention, MoE(builder, prefix, load_experts(builder, prefix))])
+
+    return build_decoder(builder, read_rope(config, builder.read_llama_head_dim()), build_layer)
+
+
+def build_dense(config: ModelConfig, loader: Loader) -> Decoder:
+    builder = ModelBuilder(config, loader)
+
+    def build_layer(layer_index: int, prefix: str) -> DecoderLayer:
+        attention = build_attention(builder, prefix)
+        mlp = MLP(builder, prefix)
+        scale_residual(builder, mlp.down_proj.weight)
+        return DecoderLayer([attention, mlp])
 
     return build_decoder(builder, read_rope(config, builder.read_llama_head_dim()), build_layer)
 

@@ -51,6 +51,7 @@ FAMILIES: dict[str, ModelFactory] = {
     "Gemma4ForConditionalGeneration": Gemma4,
     "Gemma4UnifiedForCausalLM": Gemma4,
     "Gemma4UnifiedForConditionalGeneration": Gemma4,
+    "GraniteForCausalLM": granite_moe.build_dense,
     "GraniteMoeForCausalLM": granite_moe.build,
     "GraniteMoeHybridForCausalLM": granite_hybrid.build,
     "NemotronHForCausalLM": nemotron_h.build,

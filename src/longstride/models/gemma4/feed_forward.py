@@ -37,11 +37,13 @@ class DenseAndSparse(MoE):
         router_scale = loader.float_tensor(f"{prefix}.router.scale", builder.hidden_size)
         self.router_norm = RMSNorm(router_scale * builder.hidden_size**-0.5, builder.eps)
         router = load_router(builder, f"{prefix}.router.proj", top_k_key="top_k_experts")
-        expert_scales = loader.float_tensor(f"{prefix}.router.per_expert_scale", read_num_experts(config))
+        scales_name = f"{prefix}.router.per_expert_scale"
+        if loader.checkpoint.has(scales_name) or not config.get_bool("may_lack_expert_scales"):
+            router = replace(router, expert_scales=loader.float_tensor(scales_name, read_num_experts(config)))
 
         intermediate_size = config.get_size("moe_intermediate_size")
         gate_up, down = load_routed_experts(builder, prefix, intermediate_size, MoENames(expert=_GEGLU))
-        weights = MoEWeights(replace(router, expert_scales=expert_scales), gate_up, down)
+        weights = MoEWeights(router, gate_up, down)
         super().__init__(builder, prefix, weights, norm_name="pre_feedforward_layernorm_2")
 
     def forward(

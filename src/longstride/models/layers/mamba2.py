@@ -13,7 +13,7 @@ from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.linear import MergedLinear, RowParallelLinear
 from longstride.models.layers.recurrent_state import CausalConv1d, SsmCache
 
-_NO_UPPER_LIMIT = (float("inf"), {"__float__": "Infinity"}, 1e30, None)  # as configs write it
+_MIN_ENDLESS_LIMIT = 1e30  # JSON has no infinity, so configs write null, an object or some huge number
 
 
 class Mamba2Config(NamedTuple):
@@ -97,8 +97,12 @@ class Mamba2(Layer):
 
 
 def _refuse_step_limits(config: ModelConfig) -> None:
-    if config.get("time_step_limit", [0, None]) not in [[0, upper] for upper in _NO_UPPER_LIMIT]:
-        raise config.error_for("time_step_limit", "0 to infinity")
+    match config.get("time_step_limit"):
+        case None | [0, None | {"__float__": "Infinity"}]:
+            return
+        case [0, int(upper) | float(upper)] if upper >= _MIN_ENDLESS_LIMIT:
+            return
+    raise config.error_for("time_step_limit", "0 to infinity")
 
 
 def _check_shards(mamba: Mamba2Config, tp_size: int) -> None:

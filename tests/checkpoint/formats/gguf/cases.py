@@ -100,6 +100,9 @@ QUANTIZED_MODELS = {
         {"exps|ssm_out|attn": "NVFP4", "": "Q8_0"},
         {"nvfp4", "int8"},
     ),
+    "gemma4-nvfp4": QuantizedModel(
+        "gemma4_moe", {"moe_intermediate_size": 64}, {"exps": "NVFP4", "": "Q8_0"}, {"nvfp4", "int8"}
+    ),
     "qwen3-gate-unlike-up": QuantizedModel("qwen3", WIDE, {"gate": "Q4_K", "": "Q5_K"}, {"int5-k"}),
     "qwen3.5-small-blocks": QuantizedModel(
         "qwen3_5",

@@ -211,6 +211,8 @@ def convert(folder, file, family, types="F32", *, fuse=False, metadata=None, **w
     gguf_tensors = []
     for name, index in gguf_indices.items():
         floats = numbers[index].numpy()
+        if name.endswith("exps.scale") and "NVFP4" in type_by_pattern.values():  # it joins the experts' own, below
+            continue
         if floats.ndim == 1 or re.search("conv1d|gate_inp|bias|ssm_[ad]$|norm", name):
             gguf_tensors.append(GgufTensor(name, _transform_small_tensor(name, floats, family), GgmlType.F32))
             continue
@@ -223,6 +225,9 @@ def convert(folder, file, family, types="F32", *, fuse=False, metadata=None, **w
             stds = numbers[index].std((-2, -1), keepdim=True)
             scales = floats.std() / stds * (0.5 + torch.rand(stds.shape))
             numbers[index] *= scales
+            router_scales = gguf_indices.get(name.replace(".weight", ".scale"))
+            if router_scales is not None:  # Gemma 4's, which have the same name
+                scales = scales.flatten() * numbers[router_scales]
             for suffix in (".scale", ".input_scale"):
                 gguf_tensors.append(GgufTensor(name.replace(".weight", suffix), scales.flatten().numpy(), GgmlType.F32))
     save_file({name: numbers[index] for name, index in indices.items()} | integers, folder / "model.safetensors")

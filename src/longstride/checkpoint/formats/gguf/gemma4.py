@@ -59,6 +59,8 @@ def read_gemma4_settings(metadata: Settings, tensors: dict[str, TensorEntry], re
         settings["num_experts"] = metadata.get_size("expert_count")
         settings["top_k_experts"] = metadata.get_size("expert_used_count")
         settings["moe_intermediate_size"] = metadata.get_size("expert_feed_forward_length")
+        # The converter multiplies the router's scale for an NVFP4 expert into that expert's own.
+        settings["may_lack_expert_scales"] = any(entry.dtype == "NVFP4" for entry in tensors.values())
     return settings
 
 
