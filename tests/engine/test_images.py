@@ -142,6 +142,24 @@ def test_only_the_same_picture_shares_pages_and_it_is_encoded_once(folder, encod
     assert len(encodings) == 4
 
 
+def test_a_picture_is_in_the_keys_of_a_prompt_that_is_hashed_over_several_steps(folder, monkeypatch):
+    monkeypatch.setattr("longstride.engine.batch.MAX_HASHES_PER_STEP", 1)
+    engine = new_engine(folder)
+    generate(engine, [(ImagePrompt(130, Picture(4, 6), 80), GREEDY)])
+    [(other, _)] = generate(engine, [(ImagePrompt(130, Picture(4, 6, seed=1), 80), GREEDY)])
+    assert other.cached_tokens <= 130
+
+
+def test_the_encoders_cache_evicts_the_least_recently_used_image(folder, encodings):
+    engine = new_engine(folder)
+    engine.runner.image_encoder._max_cached_tokens = 8
+    num_encodings = []
+    for seed in (0, 1, 0, 2, 0, 1):
+        generate(engine, [(ImagePrompt(1, Picture(2, 2, seed), 1), GREEDY)])
+        num_encodings.append(len(encodings))
+    assert num_encodings == [1, 2, 2, 3, 3, 4]
+
+
 def test_idle_prefill_caches_an_answer_with_its_images(folder):
     parts = [40, Picture(5, 7), 2]
     engine = new_engine(folder, chunked_prefill_size=512)

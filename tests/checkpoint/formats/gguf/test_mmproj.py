@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from contextlib import closing
 
 import pytest
 from gguf import GGMLQuantizationType as GgmlType
@@ -75,6 +76,20 @@ def test_a_quantized_file_is_expanded(qwen, tmp_path):
     folder, model = qwen
     file = convert_tower(folder, tmp_path / "q8.gguf", "qwen3_5", GgmlType.Q8_0)
     assert 2e-4 < max_error(new_engine(folder / "gguf" / MODEL, mmproj=str(file)), model) < 0.05
+
+
+def test_the_disk_cache_serves_an_images_pages_only_with_the_same_tower(qwen, tmp_path):
+    folder, _ = qwen
+    file = tmp_path / "tower.gguf"
+    options = {"mmproj": str(file), "prefix_cache_dir": tmp_path / "cache", "max_total_tokens": 512}
+
+    def cached_tokens(weight_type):
+        convert_tower(folder, file, "qwen3_5", weight_type)
+        with closing(new_engine(folder / "gguf" / MODEL, **options)) as engine:
+            [(request, _)] = generate(engine, [(ImagePrompt(3, Picture(3, 5), 120), GREEDY)])
+        return request.cached_tokens
+
+    assert [cached_tokens(each) for each in (GgmlType.F32, GgmlType.F32, GgmlType.Q8_0)] == [0, 128, 0]
 
 
 def test_a_hub_models_file_is_downloaded_and_then_needs_no_network(qwen, hub):
