@@ -9,7 +9,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
-from longstride.cli.compat.command_spec import CommandSpec, OwnFlag
+from longstride.cli.compat.command_spec import CONFIG_FLAG, CommandSpec, OwnFlag
 from longstride.cli.compat.reader import ConfigEntry
 from longstride.cli.compat.translate import translate_argv
 from longstride.config.compat.flags import Arity
@@ -52,6 +52,7 @@ class ModelCommand(TyperCommand):
             default_heading = "Arguments" if _is_positional(parameter) else "Options"
             heading = getattr(parameter, "rich_help_panel", None) or default_heading
             records_by_heading[heading].append(parameter.get_help_record(ctx))
+        records_by_heading["Options"].append((f"{CONFIG_FLAG} <file>", "Read flags from a YAML file."))
 
         for heading, records in records_by_heading.items():
             with formatter.section(heading):
