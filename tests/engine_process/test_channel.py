@@ -34,6 +34,15 @@ def test_sending_never_waits_and_messages_arrive_whole_and_in_order(channels):
     assert receiver.receive() is None
 
 
+def test_only_a_message_that_has_begun_is_awaited(channels):
+    sender, receiver = channels
+    assert receiver.receive(finish_seconds=10**6) is None
+
+    blob = Blob(bytes(MORE_THAN_A_SOCKET_HOLDS))
+    sender.send(blob)
+    assert receiver.receive(finish_seconds=TIMEOUT_SECONDS) == blob
+
+
 def test_the_last_message_comes_before_the_end_even_if_the_peer_left_some_unread(channels):
     sender, receiver = channels
     receiver.send(Blob(b"never read"))

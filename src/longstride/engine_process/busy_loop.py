@@ -10,6 +10,8 @@ from longstride.engine_process.image_transfer import restore_pixels
 
 # Commands get this long between two steps, and the rest wait for the next gap. A GPU runs the next step meanwhile.
 COMMAND_SECONDS = 0.002
+# A socket holds about 200 KB. If a step followed each such piece, a screenshot would take thirty steps to come.
+LARGE_COMMAND_SECONDS = 0.005
 # Steps pause while this much waits for the front end. That is minutes of outputs, so only a stopped one gets there.
 MAX_UNSENT_BYTES = 64 * 2**20
 # Idle prefill begins after this long without work, so that it does not delay a request that follows at once.
@@ -60,7 +62,7 @@ class BusyLoop:
         return _HEALTH_CHECK_SECONDS
 
     def _run_commands(self, wait_seconds: float) -> None:
-        command = self._channel.receive(wait_seconds)
+        command = self._channel.receive(wait_seconds, finish_seconds=LARGE_COMMAND_SECONDS)
         deadline = time.monotonic() + COMMAND_SECONDS
         while command is not None:
             self._run_command(command)

@@ -9,6 +9,7 @@ import select
 import socket
 import struct
 import threading
+import time
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -66,17 +67,22 @@ class Channel(Generic[Incoming]):
             self._num_queued_bytes += len(unsent)
             self._backlog.put(unsent)
 
-    def receive(self, timeout: float | None = 0) -> Incoming | None:
+    def receive(self, timeout: float | None = 0, *, finish_seconds: float = 0) -> Incoming | None:
         """Returns the next message, or None once nothing has come for `timeout` seconds.
 
+        A message that has begun to come is awaited until `finish_seconds` after the call, however short `timeout` is.
         Raises `ChannelClosedError` when the peer is gone and all its messages have been returned.
         """
-        timeout_ms = None if timeout is None else 1000 * timeout
+        finish_time = time.monotonic() + finish_seconds
         while True:
             payload = self._pop_payload()
             if payload is not None:
                 return self._decoder.decode(payload)
-            if not self._readable.poll(timeout_ms):
+
+            wait = timeout
+            if self._received and timeout is not None:
+                wait = max(timeout, finish_time - time.monotonic())
+            if not self._readable.poll(None if wait is None else 1000 * wait):
                 return None
             self._read()
 
