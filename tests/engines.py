@@ -123,6 +123,7 @@ def updates_of(request, updates):
 def assert_all_free(engine):
     stats = engine.stats()
     assert stats.num_used_tokens == 0
+    assert stats.window_usage == 0
     assert stats.num_free_slots == engine.capacity.max_running_requests
 
 

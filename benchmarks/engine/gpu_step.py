@@ -112,6 +112,7 @@ def start_engine(testbed: Testbed, model: Model, sizes: Sizes) -> Engine:
         context_length=context_length,
         max_running_requests=max_batch_size,
         max_total_tokens=context_length + 2 * max_batch_size * sizes.context_length,
+        mem_fraction_static=0.97,  # a large model needs it for a sliding window in every request
         chunked_prefill_size=sizes.prefill_length if testbed.is_trial else None,
     )
     print(f"The engine started in {time.perf_counter() - start:.1f} s")

@@ -245,6 +245,10 @@ def test_requests_that_share_a_few_sliding_windows_change_no_bit(tmp_path, monke
     assert sum(len(batch.admitted) for batch in batches) > len(jobs)
     assert_all_free(engine)
 
+    submit(engine, random_prompt(400), SamplingParams())
+    step(engine)
+    assert engine.stats().kv_cache_usage(engine.info.kv_cache_tokens) == 1 / 2
+
 
 @pytest.mark.parametrize(
     ("backend", "family"),

@@ -205,6 +205,11 @@ def _check_capacity(engine: Engine, num_requests: int, prompt_length: int, outpu
             f"{num_requests} requests of {length} tokens do not fit a context of {capacity.max_model_len} "
             f"and a KV cache of {capacity.kv_cache_tokens}; lower --context or --prefill"
         )
+    if min(num_pages, num_requests * capacity.window_pages) > capacity.num_windows * capacity.window_pages:
+        raise LongstrideError(
+            f"{num_requests} requests of {length} tokens do not fit {capacity.num_windows} sliding windows; "
+            "measure fewer, lower --max-total-tokens or raise --mem-fraction-static"
+        )
 
 
 def add_random_requests(

@@ -288,6 +288,7 @@ class Engine:
             num_free_slots=max(0, scheduler.slots.available - self.capacity.num_spare_slots),
             num_used_tokens=(tree.size - tree.available) * page_size,
             num_evictable_tokens=len(tree.evictable) * page_size,
+            window_usage=scheduler.kv_cache.window_usage(),
             num_snapshots=len(tree.with_snapshot),
             host_cache_bytes=offloader.host_bytes if offloader else 0,
             disk_cache_bytes=offloader.disk_bytes if offloader else 0,

@@ -237,6 +237,13 @@ class KVCacheManager:
         if self.offloader:
             self.offloader.clear()
 
+    def window_usage(self) -> float:
+        """Returns the fraction of the sliding windows that running requests hold. Any thread may call it."""
+        pool_size = self._capacity.num_windows * self._capacity.window_pages
+        if pool_size == 0:
+            return 0.0
+        return self._num_window_pages(list(self.allocations.values())) / pool_size
+
     def _has_room(self, request: Request, path: list[Node]) -> bool:
         num_locked_by_others = sum(node.lock_count > 0 for node in path)
         has_pages = self._num_pages(request.num_tokens) - num_locked_by_others <= self.tree.available
@@ -249,11 +256,12 @@ class KVCacheManager:
         if num_windows == 0 or len(self.allocations) < num_windows:
             return True
 
-        num_held = min(self._num_pages(num_tokens), window_pages)
-        for other, allocation in self.allocations.items():
-            if other is not request:
-                num_held += min(len(allocation.pages), window_pages)
-        return num_held <= num_windows * window_pages
+        others = (allocation for other, allocation in self.allocations.items() if other is not request)
+        num_needed = min(self._num_pages(num_tokens), window_pages)
+        return num_needed + self._num_window_pages(others) <= num_windows * window_pages
+
+    def _num_window_pages(self, allocations: Iterable[Allocation]) -> int:
+        return sum(min(len(allocation.pages), self._capacity.window_pages) for allocation in allocations)
 
     def _plan_snapshots(
         self, request: Request, following: Iterable[Request], path: list[Node], num_reused: int

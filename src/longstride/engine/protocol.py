@@ -305,6 +305,7 @@ class Stats(Struct, kw_only=True):
     num_free_slots: int = 0
     num_used_tokens: int = 0  # in the pages of running requests
     num_evictable_tokens: int = 0  # in the pages that only the prefix cache holds
+    window_usage: float = 0.0  # the fraction of the sliding-window layers' pool that running requests hold
     num_snapshots: int = 0  # recurrent states in the prefix cache
     host_cache_bytes: int = 0  # on rank 0
     disk_cache_bytes: int = 0  # in its folder, whichever rank or server wrote them
@@ -326,6 +327,10 @@ class Stats(Struct, kw_only=True):
     num_spec_tokens: int = 0  # the tokens that those rows gave
 
     by_replica: dict[int, "Stats"] = {}  # those of the live replicas by DP rank, if the above are totals
+
+    def kv_cache_usage(self, kv_cache_tokens: int) -> float:
+        """Returns the fraction that running requests hold of the pages, or of the windows if those are fuller."""
+        return max(self.num_used_tokens / kv_cache_tokens, self.window_usage)
 
     def of_each_replica(self) -> dict[int, "Stats"]:
         return self.by_replica or {0: self}

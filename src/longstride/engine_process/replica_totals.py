@@ -49,6 +49,7 @@ def merge_stats(all_stats: Sequence[Stats]) -> Stats:
     merged = structs.replace(all_stats[0])
     for name in _SUMMED:
         setattr(merged, name, sum(getattr(stats, name) for stats in all_stats))
+    merged.window_usage = sum(stats.window_usage for stats in all_stats) / len(all_stats)
     merged.disk_cache_bytes = max(stats.disk_cache_bytes for stats in all_stats)  # they share one folder
     merged.control_error = next(filter(None, (stats.control_error for stats in all_stats)), None)
 
@@ -59,4 +60,4 @@ def merge_stats(all_stats: Sequence[Stats]) -> Stats:
 
 def without_gauges(stats: Stats) -> Stats:
     """Returns the stats of a replica that has failed. What it has done still counts, so that no counter falls."""
-    return structs.replace(stats, **dict.fromkeys(_GAUGES, 0), control_error=None)
+    return structs.replace(stats, **dict.fromkeys(_GAUGES, 0), window_usage=0.0, control_error=None)

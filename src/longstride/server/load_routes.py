@@ -64,7 +64,7 @@ def _describe_load(stats: Stats, info: EngineInfo, recent: Activity) -> Json:
         "num_waiting_uncached_tokens": stats.num_waiting_tokens,  # a prompt is looked up only when its turn comes
         "max_total_num_tokens": kv_cache_tokens,
         "max_running_requests": max_running_requests,
-        "token_usage": stats.num_used_tokens / kv_cache_tokens,
+        "token_usage": stats.kv_cache_usage(kv_cache_tokens),
         "utilization": stats.num_running / max_running_requests,
         "cache_hit_rate": recent.prefix_hit_rate,
     }

@@ -230,7 +230,7 @@ class _ServerCollector(Collector):
         sglang = self._sglang_scheduler
         capacity = self._client.info.kv_cache_tokens
 
-        usage = stats.num_used_tokens / capacity
+        usage = stats.kv_cache_usage(capacity)
         description = "The fraction of the KV cache that running requests hold."
         yield sglang.gauge("token_usage", description, usage)
         yield self._vllm.gauge("kv_cache_usage_perc", description, usage)

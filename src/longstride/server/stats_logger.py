@@ -84,7 +84,7 @@ class StatsLogger:
         if not (has_requests or had_tokens):
             return
 
-        kv_cache_usage = stats.num_used_tokens / self._client.info.kv_cache_tokens
+        kv_cache_usage = stats.kv_cache_usage(self._client.info.kv_cache_tokens)
         line = (
             f"{stats.num_running} running, {stats.num_waiting} waiting; "
             f"prompts {activity.prompt_throughput:,.1f} tokens/s ({activity.prefix_hit_rate:.0%} cached), "
