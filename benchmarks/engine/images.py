@@ -38,7 +38,7 @@ class Sizes(NamedTuple):
     num_rounds: int
 
 
-FULL_SIZES = Sizes(width=1920, height=1088, text_length=2048, num_rounds=5)
+FULL_SIZES = Sizes(width=1920, height=1088, text_length=2048, num_rounds=21)
 TRIAL_SIZES = Sizes(width=128, height=64, text_length=32, num_rounds=1)
 
 

@@ -187,6 +187,15 @@ DEVICE void store_queries(const LazySoftmax& softmax, const VisionArguments& arg
   }
 }
 
+// The warpgroups start one after another. In step, they would all want the tensor cores at once, and then none would.
+DEVICE void wait_for_start(int warpgroup) {
+  asm volatile("bar.sync %0, %1;" ::"r"(warpgroup), "n"(2 * WARPGROUP_SIZE) : "memory");
+}
+
+DEVICE void allow_start(int warpgroup) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(warpgroup), "n"(2 * WARPGROUP_SIZE) : "memory");
+}
+
 extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) KERNEL_NAME(const VisionArguments args) {
   Storage& storage = shared_storage<Storage>();
   int warp = warp_index();
@@ -210,12 +219,15 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) KERNEL_NAME(const V
   Probabilities probabilities;
   Cursor current(storage.ring);
   const Stage* stage = &current.wait();
+  if (warpgroup > 0) wait_for_start(warpgroup);
   wgmma_fence();
   start_scores(scores, queries, stage->keys);
   wgmma_commit_and_wait();
   pin_registers(scores);
   mask_keys_from(scores, args.num_patches);
   softmax.start(scores, args.scale_log2);
+  pin_registers(softmax.reference);
+  if (warpgroup < NUM_WARPGROUPS - 1) allow_start(warpgroup + 1);
 
   // Each pass multiplies a tile's values, and the next tile's keys. The last multiplies its own keys again, in vain.
   for (int tile = 0; tile < args.num_tiles(); ++tile) {

@@ -16,7 +16,6 @@ from longstride.kernels.triton.rms_norm import inverse_rms
 
 # cuDNN is left out, because it compiles a kernel for each new shape of image.
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_MAX_HEADS_PER_PROGRAM = 4  # they share one load of RoPE's factors, which are twice a head's bytes
 
 
 class TritonVisionOps(TritonBase, MultimodalOps):
@@ -67,11 +66,12 @@ class TritonVisionAttention(TorchVisionAttention):
     def store(self, block: slice, projected: Tensor, cos_sin: Tensor | None) -> None:
         _, num_heads, patches_per_head, head_dim = self._qkv.shape
         num_patches = len(projected)
-        block_m = self.gpu.block_size(16, interpreted=256)
-        heads_per_program = math.gcd(num_heads, _MAX_HEADS_PER_PROGRAM)
+        run_size = math.gcd(head_dim // 2, 4)
+        num_runs = num_patches * (head_dim // 2 // run_size)
+        block_runs = self.gpu.block_size(256, interpreted=4096)
         self.gpu.launch(
             vision_split_qkv_kernel,
-            (3 * num_heads // heads_per_program, triton.cdiv(num_patches, block_m)),
+            (3 * num_heads, triton.cdiv(num_runs, block_runs)),
             projected_ptr=projected,
             cos_sin_ptr=cos_sin,
             qkv_ptr=self._qkv,
@@ -81,9 +81,8 @@ class TritonVisionAttention(TorchVisionAttention):
             NUM_HEADS=num_heads,
             HEAD_DIM=head_dim,
             TILE_PATCHES=self.tile_patches,
-            HEADS_PER_PROGRAM=heads_per_program,
-            BLOCK_M=block_m,
-            BLOCK_F=triton.next_power_of_2(head_dim // 2),
+            RUN_SIZE=run_size,
+            BLOCK_RUNS=block_runs,
         )
 
     def attend(self, block: slice) -> Tensor:
@@ -133,41 +132,46 @@ def vision_split_qkv_kernel(
     NUM_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TILE_PATCHES: tl.constexpr,
-    HEADS_PER_PROGRAM: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_F: tl.constexpr,
+    RUN_SIZE: tl.constexpr,
+    BLOCK_RUNS: tl.constexpr,
 ):
-    """Moves some heads of a block of patches. The heads of the queries, keys and values are numbered in turn."""
+    """Moves a part of one head. The heads of the queries, the keys and the values are numbered in turn.
+
+    A run is a few neighbouring dimensions of a head's first half, with their partners in the second.
+    """
     pdl_begin()
     HALF: tl.constexpr = HEAD_DIM // 2
-    first_head = tl.program_id(0).to(tl.int64) * HEADS_PER_PROGRAM
-    head = first_head + tl.arange(0, HEADS_PER_PROGRAM)[:, None, None]
-    patch = tl.program_id(1).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :, None]
-    offs_f = tl.arange(0, BLOCK_F)[None, None, :]
-    mask = (patch < num_patches) & (offs_f < HALF)
+    RUNS_PER_PATCH: tl.constexpr = HALF // RUN_SIZE
+    head = tl.program_id(0).to(tl.int64)
+    run = tl.program_id(1) * BLOCK_RUNS + tl.arange(0, BLOCK_RUNS)[:, None]
+    patch = run // RUNS_PER_PATCH
+    run_start = run % RUNS_PER_PATCH * RUN_SIZE
+    in_run = tl.arange(0, RUN_SIZE)[None, :]
+    mask = patch < num_patches
 
-    source_ptrs = projected_ptr + (patch * 3 * NUM_HEADS + head) * HEAD_DIM + offs_f
+    source_ptrs = projected_ptr + head * HEAD_DIM + (patch * 3 * NUM_HEADS * HEAD_DIM + run_start + in_run)
     first = to_float32(tl.load(source_ptrs, mask, 0.0))
     second = to_float32(tl.load(source_ptrs + HALF, mask, 0.0))
     if cos_sin_ptr is not None:
-        is_rotated = mask & (first_head < 2 * NUM_HEADS)
-        cos = tl.load(cos_sin_ptr + patch * HEAD_DIM + offs_f, is_rotated, 1.0)
-        sin = tl.load(cos_sin_ptr + patch * HEAD_DIM + HALF + offs_f, is_rotated, 0.0)
+        is_rotated = mask & (head < 2 * NUM_HEADS)
+        cos_ptrs = cos_sin_ptr + (patch * HEAD_DIM + run_start + in_run)
+        cos = tl.load(cos_ptrs, is_rotated, 1.0)
+        sin = tl.load(cos_ptrs + HALF, is_rotated, 0.0)
         rotated_first = first * cos - second * sin
         second = second * cos + first * sin
         first = rotated_first
 
-    in_tile = (first_patch + patch) % TILE_PATCHES
-    target_ptrs = qkv_ptr + (head * patches_per_head + first_patch + patch - in_tile) * HEAD_DIM + in_tile * 8
-    store_rounded(target_ptrs + _dimension_offsets(offs_f, 0, TILE_PATCHES), first, mask)
-    store_rounded(target_ptrs + _dimension_offsets(offs_f, HALF, TILE_PATCHES), second, mask)
+    head_ptrs = qkv_ptr + head * patches_per_head * HEAD_DIM + in_run
+    patch += first_patch
+    store_rounded(head_ptrs + _offsets_in_head(patch, run_start, HEAD_DIM, TILE_PATCHES), first, mask)
+    store_rounded(head_ptrs + _offsets_in_head(patch, HALF + run_start, HEAD_DIM, TILE_PATCHES), second, mask)
 
 
 @triton.jit
-def _dimension_offsets(offs_f, FIRST: tl.constexpr, TILE_PATCHES: tl.constexpr):
-    """Returns where a patch's dimensions `FIRST + offs_f` lie in a tile."""
-    offsets = FIRST + offs_f
-    if TILE_PATCHES > 1:  # then heads are multiples of 8 wide, so each four dimensions of a half lie together
-        offsets = offsets // 8 * 8 * TILE_PATCHES + offsets % 8
-        offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 1, 4)), (1, 1, 4))
+def _offsets_in_head(patch, dimension, HEAD_DIM: tl.constexpr, TILE_PATCHES: tl.constexpr):
+    offsets = patch * HEAD_DIM + dimension
+    if TILE_PATCHES > 1:  # then heads are multiples of 8 wide, so a run of 4 lies together
+        in_tile = patch % TILE_PATCHES
+        offsets = (patch - in_tile) * HEAD_DIM + (dimension // 8 * TILE_PATCHES + in_tile) * 8 + dimension % 8
+        offsets = tl.multiple_of(offsets, (4, 4))
     return offsets
