@@ -30,6 +30,7 @@ def assert_conversion_keeps_tokens(source, file, pre_tokenizer, *, add_bos):
     original = Tokenizer(source)
     converted = Tokenizer(ModelSource(file))
 
+    assert converted.strips_first_space == original.strips_first_space
     for text in TEXTS:
         assert converted.encode(text) == original.encode(text)
     for token_id in range(padded_vocab_size):

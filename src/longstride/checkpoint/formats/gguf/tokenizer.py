@@ -115,16 +115,15 @@ class GgufTokenizer:
         }
 
     def _build_sentencepiece_bpe(self, merges: Sequence[str | tuple[str, str]]) -> dict[str, Any]:
-        normalizers: list[dict[str, Any]] = []
-        if self._get("add_space_prefix") is not False:
-            normalizers.append({"type": "Prepend", "prepend": _METASPACE})
-        normalizers.append({"type": "Replace", "pattern": {"String": " "}, "content": _METASPACE})
-
-        decoders = [
+        normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": _METASPACE}]
+        decoders: list[dict[str, Any]] = [
             {"type": "Replace", "pattern": {"String": _METASPACE}, "content": " "},
             {"type": "ByteFallback"},
             {"type": "Fuse"},
         ]
+        if self._get("add_space_prefix") is not False:
+            normalizers.insert(0, {"type": "Prepend", "prepend": _METASPACE})
+            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         return {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "model": {"merges": merges, "byte_fallback": True},
