@@ -20,6 +20,7 @@ from tests.checkpoint.formats.gguf.converter import add_mtp
 from tests.checkpoint.helpers import read_tensors
 from tests.checkpoints import SMOLLM, edit_json, write_checkpoint
 from tests.engines import completions, new_engine
+from tests.frontend.vocabularies import save, sentencepiece
 from tests.models.test_mamba2 import add_nemotron_mtp
 from tests.models.test_qwen4 import add_qwen4_mtp
 
@@ -40,6 +41,7 @@ NEMOTRON_MOE = {
     "moe_latent_size": 32,
     "num_nextn_predict_layers": 1,
 }
+GEMMA_VOCAB_SIZE = 290
 REJOINED_WEIGHTS = ("fc_embedding.weight", "fc_hidden.weight", "index_qk_proj.weight")  # these keep other names
 CONVERSIONS = {
     "llama": Conversion(
@@ -58,6 +60,9 @@ CONVERSIONS = {
     "granite-4-attention": Conversion("granitemoehybrid", WIDE | NO_EXPERTS | ONLY_ATTENTION),
     "nemotron": Conversion("nemotron_h", WIDE | NEMOTRON_MOE),
     "qwen2": Conversion("qwen2", WIDE),
+    "mistral": Conversion("mistral", WIDE | {"sliding_window": None}),
+    "gemma4": Conversion("gemma4", WIDE | {"vocab_size_per_layer_input": GEMMA_VOCAB_SIZE}),
+    "gemma4-moe": Conversion("gemma4_moe", WIDE | {"moe_intermediate_size": 256}),
     "gpt-oss": Conversion("gpt_oss", WIDE | {"swiglu_limit": 7.0}),
 }
 
@@ -77,9 +82,9 @@ def pair(request, tmp_path_factory):
     conversion = request.param
     folder = tmp_path_factory.mktemp("model")
     is_tied = conversion.family != "nemotron_h"
-    write_checkpoint(
-        folder, conversion.family, **conversion.sizes | {"vocab_size": 49152, "tie_word_embeddings": is_tied}
-    )
+    is_gemma = conversion.family.startswith("gemma4")
+    sizes = {"vocab_size": GEMMA_VOCAB_SIZE if is_gemma else 49152, "tie_word_embeddings": is_tied}
+    write_checkpoint(folder, conversion.family, **conversion.sizes | sizes)
     if conversion.family.startswith(("qwen3_5", "qwen3_next")):
         add_mtp(folder)
     if conversion.family == "qwen4_exp":  # the converter knows only the published name of its attention layers
@@ -92,8 +97,11 @@ def pair(request, tmp_path_factory):
         config_file.write_text(config_file.read_text().replace("full_attention", "attention"))
 
     # The converter accepts only tokenizers that it knows. Without an auto_map, transformers forces the family's class.
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(ModelSource(SMOLLM).require(name), folder)
+    if is_gemma:
+        save(sentencepiece(), folder)
+    else:
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(ModelSource(SMOLLM).require(name), folder)
     runs_remote_code = conversion.family == "nemotron_h"  # the converter would then look for that module
     auto_map = {} if runs_remote_code else {"AutoTokenizer": ["unused.Tokenizer", None]}
     edit_json(folder / "tokenizer_config.json", tokenizer_class="TokenizersBackend", auto_map=auto_map)
