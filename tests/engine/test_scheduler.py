@@ -228,7 +228,7 @@ def test_arrivals_aborts_stops_evictions_and_preemptions_change_no_bit(folders, 
 @backends
 def test_requests_that_share_a_few_sliding_windows_change_no_bit(tmp_path, monkeypatch, backend):
     rng = random.Random(2)
-    write_checkpoint(tmp_path, "gemma4", sliding_window=150)
+    write_checkpoint(tmp_path, "gemma4_moe", sliding_window=150)
     solo_engine = new_engine(tmp_path, backend, in_flight=1, disable_radix_cache=True, **MODEL)
     solo_runs = random_jobs(rng, solo_engine, 12)
     drafts = {"speculative_algorithm": "NGRAM", "speculative_verify": "fixed", "chunked_prefill_size": 32}
@@ -248,6 +248,22 @@ def test_requests_that_share_a_few_sliding_windows_change_no_bit(tmp_path, monke
     submit(engine, random_prompt(400), SamplingParams())
     step(engine)
     assert engine.stats().kv_cache_usage(engine.info.kv_cache_tokens) == 1 / 2
+
+
+def test_a_call_whose_choices_fill_the_sliding_windows_makes_way_for_another(tmp_path, monkeypatch):
+    write_checkpoint(tmp_path, "mistral")
+    limit_windows(monkeypatch, 3)
+    engine = new_engine(tmp_path, max_running_requests=64, **MODEL)
+    for seed in range(6):
+        submit(engine, random_prompt(150), SamplingParams(max_tokens=200, seed=seed), group_id=-1)
+    for _ in range(5):
+        step(engine)
+    assert engine.stats().num_running == 3
+
+    newcomer = submit(engine, random_prompt(9, seed=1), SamplingParams(max_tokens=1))
+    for _ in range(3):
+        step(engine)
+    assert newcomer.finished
 
 
 @pytest.mark.parametrize(

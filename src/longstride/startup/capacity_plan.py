@@ -152,7 +152,9 @@ class _CapacityPlanner:
                 f"use at most {self._needs.max_model_len}"
             )
 
-        num_slots, num_pages, num_snapshots, num_spare_slots, num_windows = self._divide_memory()
+        sizes = self._divide_memory()
+        num_slots = sizes.num_slots
+        num_pages = sizes.num_pages
         max_model_len = self._max_model_len(num_pages)
         max_cached_pages = num_pages
         if self._shares_memory:
@@ -165,11 +167,11 @@ class _CapacityPlanner:
         max_step_drafts = min(num_slots * spec.max_drafts, MAX_STEP_DRAFTS)
         num_extra_outputs = max(chunk_alignment, MIN_EXTRA_OUTPUTS, max_step_drafts)
 
-        can_resume = num_snapshots > 0 or not spec.needs_snapshots
+        can_resume = sizes.num_snapshots > 0 or not spec.needs_snapshots
         return Capacity(
             max_model_len=max_model_len,
-            num_slots=num_slots + num_spare_slots,
-            num_spare_slots=num_spare_slots,
+            num_slots=num_slots + sizes.num_spare_slots,
+            num_spare_slots=sizes.num_spare_slots,
             num_pages=num_pages,
             page_size=self._page_size,
             max_batch_tokens=max_batch_tokens,
@@ -179,9 +181,9 @@ class _CapacityPlanner:
             draft_tiers=self._draft_tiers(num_slots),
             prefix_caching=can_resume and not options.disable_radix_cache,
             max_cached_pages=max_cached_pages,
-            num_snapshots=num_snapshots,
+            num_snapshots=sizes.num_snapshots,
             decode_kv_reusable=self._kernels.prefill_matches_decode and not spec.needs_snapshots,
-            num_windows=num_windows,
+            num_windows=sizes.num_windows,
             window_pages=min((window.slot_pages(spec.max_drafts) for window in spec.window_page_bytes), default=0),
         )
 

@@ -16,7 +16,7 @@ from longstride.engine.capacity import Capacity
 from longstride.engine.request import Request
 from longstride.engine.scheduler.waiting_queue import WaitingQueue
 
-NUM_SHARES = 8  # while others wait, a group is held to this fraction of the slots
+NUM_SHARES = 8  # while others wait, a group is held to this fraction of the slots, or of the sliding windows
 PASSING_FACTOR = 2  # a waiting prompt passes a running prefill that has at least this many times as much left
 MAX_PASSED_STEPS = 3  # in a row, before the oldest prefill goes first in one
 MAX_PASSED_ADMISSIONS = 64  # before a less urgent request is promoted
@@ -39,7 +39,8 @@ class SchedulingPolicy:
 
         self._options = options
         self._is_fair = options.scheduling_policy != "fcfs"
-        self._share = max(1, capacity.max_running_requests // NUM_SHARES)
+        max_long_requests = min(capacity.max_running_requests, capacity.num_windows or capacity.num_slots)
+        self._share = max(1, max_long_requests // NUM_SHARES)
         self._long_prefill_tokens = min(capacity.max_batch_tokens, self.max_prefill_row) // 2
 
         self._num_slots: Counter[int] = Counter()  # by group id, for the groups that hold any
