@@ -51,17 +51,22 @@ def test_windows_odd_groups_and_wide_heads_are_right_and_keep_their_bits(
     assert same_bits(case.run(interleave(rows, other_rows))[1], alone)
 
 
-@pytest.mark.parametrize("head_dim", [64, 72, 128])
-def test_a_vision_tower_attends_to_every_patch_whatever_the_block(head_dim):
-    kernels = hopper_kernels()
+@pytest.mark.parametrize(
+    ("head_dim", "dtype"), [(64, torch.bfloat16), (72, torch.bfloat16), (72, torch.float16), (128, torch.bfloat16)]
+)
+def test_a_vision_tower_attends_to_every_patch_whatever_the_block(head_dim, dtype):
+    kernels = hopper_kernels(dtype)
     num_patches, num_heads = 2100, 16
     projected = torch.randn(num_patches, 3, num_heads, head_dim, dtype=kernels.dtype, device=kernels.device)
-    projected[500::400, 1, ::2] *= 8  # these keys raise their queries' maximum by far
+    projected[500::400, 1, :4] *= 8  # these keys raise their queries' maximum a little,
+    projected[500::400, 1, 4:8] *= 64  # and these by far
+    projected[:, 1, 8:10, 0] += 1000  # all of a query's scores are very large, or very small
     attention = kernels.new_vision_attention(num_patches, num_heads, head_dim, kernels.dtype)
     attention.store(slice(0, num_patches), projected.flatten(1), None)
     whole = attention.attend(slice(0, num_patches))
 
     q, k, v = projected.double().permute(1, 2, 0, 3)
+    q = (q.float() * attention.query_scale).to(dtype).double() / attention.query_scale  # it is rounded once scaled
     expected = (q @ k.mT / head_dim**0.5).softmax(-1) @ v
     assert_near(whole, expected.transpose(0, 1).flatten(1).cpu(), kernels.dtype)
     assert same_bits(attention.attend(slice(2000, 4000)), whole[2000:])

@@ -36,15 +36,19 @@ def with_fused_gelu(gemm: VisionGemm, weight: Tensor, bias: Tensor) -> VisionGem
 class HopperVisionAttention(TritonVisionAttention):
     tile_patches = 80
 
+    @property
+    def query_scale(self) -> float:
+        """It makes a score the exponent of 2 in the softmax."""
+        return math.log2(math.e) / math.sqrt(self._qkv.shape[-1])
+
     def attend(self, block: slice) -> Tensor:
         qkv = self._qkv
         _, num_heads, _, head_dim = qkv.shape
         queries = range(self._num_patches)[block]
         out = qkv.new_empty(len(queries), num_heads * head_dim)
 
-        scale_log2 = head_dim**-0.5 * math.log2(math.e)
         sizes = (queries.start, len(queries), self._num_patches, num_heads)
-        arguments = struct.pack("PPiiiif0P", qkv.data_ptr(), out.data_ptr(), *sizes, scale_log2)
+        arguments = struct.pack("PPiiii", qkv.data_ptr(), out.data_ptr(), *sizes)
         num_blocks = num_heads * cdiv(len(queries), _num_warpgroups(head_dim) * WGMMA_M)
         launch(self.gpu, _spec(head_dim, self.tile_patches, qkv.dtype), num_blocks, [arguments])
         return out

@@ -14,8 +14,9 @@ constexpr int QUERIES_PER_BLOCK = NUM_WARPGROUPS * WGMMA_M;
 constexpr int NUM_CHUNKS = HEAD_DIM / 8;
 constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
 constexpr int KEY_STEPS = TILE_PATCHES / 16;
-constexpr int TILES_AHEAD = NUM_STAGES / 2;  // the other stages let the warpgroups drift apart
-constexpr float MAX_TILE_SUM = 8192;  // of a lane's probabilities, before the sums are rescaled; float16 holds it
+constexpr int TILES_AHEAD = NUM_STAGES / 2;                    // the other stages let the warpgroups drift apart
+constexpr float MAX_EXPONENT = IS_BFLOAT16 ? 48 : 8;           // of a score that needs no reference, in magnitude
+constexpr float MAX_TILE_SUM = IS_BFLOAT16 ? 0x1p53 : 0x1p13;  // of a lane's probabilities, before sums are rescaled
 
 // One head's queries, keys or values for some patches, in chunks of 8 dimensions.
 struct alignas(128) Tile {
@@ -42,13 +43,12 @@ struct Storage {
 };
 
 struct VisionArguments {
-  const Tile* qkv;  // [3, heads, tiles], with zeros past the last patch
+  const Tile* qkv;  // [3, heads, tiles], with zeros past the last patch; the queries are times scale * log2(e)
   u16* out;         // dense [queries, heads, head_dim]
   int first_query;
   int num_queries;
   int num_patches;
   int num_heads;
-  float scale_log2;  // the softmax scale times log2(e)
 
   DEVICE int num_tiles() const { return ceil_div(num_patches, TILE_PATCHES); }
   DEVICE const Tile* tiles(int kind, int head) const { return qkv + (kind * num_heads + head) * num_tiles(); }
@@ -64,51 +64,65 @@ DEVICE float max_over_quad(float value) {
   return fmaxf(value, __shfl_xor_sync(~0u, value, 2));
 }
 
-// An online softmax whose reference is a score near the maximum, so that few tiles need to find their maximum.
+// An online softmax that subtracts a reference in place of the running max, which few tiles then need to find. Every
+// instruction here slows the tensor cores too, so the reference is zero, and is skipped, while the scores are moderate.
 struct LazySoftmax {
   float acc[HEAD_DIM / 2] = {};
   float reference[2];
   float running_sum[2] = {};  // over this lane's keys
+  bool has_reference;         // whether any query of the warp has
 
-  DEVICE void start(const Scores& scores, float scale_log2) {
+  DEVICE void start(const Scores& scores) {
     UNROLL
-    for (int h = 0; h < 2; ++h) reference[h] = scale_log2 * find_maximum(scores, h);
+    for (int h = 0; h < 2; ++h) {
+      float maximum = find_maximum(scores, h);
+      reference[h] = fabsf(maximum) > MAX_EXPONENT ? maximum : 0.0f;
+    }
+    has_reference = __any_sync(~0u, reference[0] != 0.0f || reference[1] != 0.0f);
   }
 
   // Tries a tile with the present reference. Only if a probability comes out too large does it look for the maximum.
-  DEVICE void add_tile(Probabilities& probabilities, const Scores& scores, float scale_log2) {
+  DEVICE void add_tile(Probabilities& probabilities, Scores& scores) {
+    if (has_reference) subtract(scores, reference);
     float tile_sum[2];
-    exponentiate(probabilities, tile_sum, scores, scale_log2);
-    if (__builtin_expect(__any_sync(~0u, fmaxf(tile_sum[0], tile_sum[1]) > MAX_TILE_SUM), false)) {
-      move_reference(scores, tile_sum, scale_log2);
-      exponentiate(probabilities, tile_sum, scores, scale_log2);
+    exponentiate(probabilities, tile_sum, scores);
+    if (__any_sync(~0u, fmaxf(tile_sum[0], tile_sum[1]) > MAX_TILE_SUM)) {
+      move_reference(scores, tile_sum);
+      exponentiate(probabilities, tile_sum, scores);
     }
     UNROLL
     for (int h = 0; h < 2; ++h) running_sum[h] += tile_sum[h];
   }
 
-  DEVICE void exponentiate(Probabilities& probabilities, float (&tile_sum)[2], const Scores& scores, float scale_log2) {
-    UNROLL
-    for (int i = 0; i < TILE_PATCHES / 4; ++i) {
-      int h = i % 2;
-      float first = fast_exp2(fmaf(scores[2 * i], scale_log2, -reference[h]));
-      float second = fast_exp2(fmaf(scores[2 * i + 1], scale_log2, -reference[h]));
-      tile_sum[h] = i < 2 ? first + second : tile_sum[h] + (first + second);
-      probabilities[i / 4][i % 4] = pack_halves(first, second);
-    }
-  }
-
   // Moves the reference to the tile's maximum, for a query that needs it. The other queries keep their bits.
-  DEVICE void move_reference(const Scores& scores, const float (&tile_sum)[2], float scale_log2) {
+  DEVICE void move_reference(Scores& scores, const float (&tile_sum)[2]) {
+    float shift[2];
     UNROLL
     for (int h = 0; h < 2; ++h) {
-      float maximum = scale_log2 * find_maximum(scores, h);
-      float moved = max_over_quad(tile_sum[h]) > MAX_TILE_SUM ? maximum : reference[h];
-      float correction = fast_exp2(reference[h] - moved);
-      reference[h] = moved;
+      float maximum = find_maximum(scores, h);
+      shift[h] = max_over_quad(tile_sum[h]) > MAX_TILE_SUM ? maximum : 0.0f;
+      float correction = fast_exp2(-shift[h]);
+      reference[h] += shift[h];
       running_sum[h] *= correction;
       UNROLL
       for (int i = 0; i < HEAD_DIM / 4; ++i) acc[i / 2 * 4 + 2 * h + i % 2] *= correction;
+    }
+    subtract(scores, shift);
+    has_reference = true;
+  }
+
+  DEVICE static void subtract(Scores& scores, const float (&of_query)[2]) {
+    UNROLL
+    for (int i = 0; i < TILE_PATCHES / 2; ++i) scores[i] -= of_query[i / 2 % 2];
+  }
+
+  DEVICE static void exponentiate(Probabilities& probabilities, float (&tile_sum)[2], const Scores& scores) {
+    UNROLL
+    for (int i = 0; i < TILE_PATCHES / 4; ++i) {
+      float first = fast_exp2(scores[2 * i]);
+      float second = fast_exp2(scores[2 * i + 1]);
+      tile_sum[i % 2] = i < 2 ? first + second : tile_sum[i % 2] + (first + second);
+      probabilities[i / 4][i % 4] = pack_halves(first, second);
     }
   }
 
@@ -225,7 +239,7 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) KERNEL_NAME(const V
   wgmma_commit_and_wait();
   pin_registers(scores);
   mask_keys_from(scores, args.num_patches);
-  softmax.start(scores, args.scale_log2);
+  softmax.start(scores);
   pin_registers(softmax.reference);
   if (warpgroup < NUM_WARPGROUPS - 1) allow_start(warpgroup + 1);
 
@@ -233,7 +247,7 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) KERNEL_NAME(const V
   for (int tile = 0; tile < args.num_tiles(); ++tile) {
     bool is_last = tile == args.num_tiles() - 1;
     if (is_last) mask_keys_from(scores, args.num_patches - tile * TILE_PATCHES);
-    softmax.add_tile(probabilities, scores, args.scale_log2);
+    softmax.add_tile(probabilities, scores);
 
     Cursor earlier = current;
     const Tile& values = stage->values;

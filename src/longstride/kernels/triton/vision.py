@@ -63,6 +63,11 @@ class TritonVisionAttention(TorchVisionAttention):
         self._num_patches = num_patches
         self.gpu = kernels.gpu
 
+    @property
+    def query_scale(self) -> float:
+        """What a query is multiplied by before it is rounded."""
+        return 1.0
+
     def store(self, block: slice, projected: Tensor, cos_sin: Tensor | None) -> None:
         _, num_heads, patches_per_head, head_dim = self._qkv.shape
         num_patches = len(projected)
@@ -78,11 +83,13 @@ class TritonVisionAttention(TorchVisionAttention):
             patches_per_head=patches_per_head,
             first_patch=block.start,
             num_patches=num_patches,
+            QUERY_SCALE=self.query_scale,
             NUM_HEADS=num_heads,
             HEAD_DIM=head_dim,
             TILE_PATCHES=self.tile_patches,
             RUN_SIZE=run_size,
             BLOCK_RUNS=block_runs,
+            num_warps=8,
         )
 
     def attend(self, block: slice) -> Tensor:
@@ -129,6 +136,7 @@ def vision_split_qkv_kernel(
     patches_per_head,
     first_patch,
     num_patches,
+    QUERY_SCALE: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TILE_PATCHES: tl.constexpr,
@@ -160,6 +168,10 @@ def vision_split_qkv_kernel(
         rotated_first = first * cos - second * sin
         second = second * cos + first * sin
         first = rotated_first
+
+    scale = tl.where(head < NUM_HEADS, QUERY_SCALE, 1.0)
+    first *= scale
+    second *= scale
 
     head_ptrs = qkv_ptr + head * patches_per_head * HEAD_DIM + in_run
     patch += first_patch

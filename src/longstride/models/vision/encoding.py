@@ -7,7 +7,7 @@ tasks run together, or when.
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -111,6 +111,13 @@ def _block_size(tower: VisionTower) -> int:
     return max(1, wanted // tower.patches_per_token) * tower.patches_per_token
 
 
+@lru_cache
+def _normalization(mean: tuple[float, ...], std: tuple[float, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Returns the scale and the shift of a pixel's bytes, each as float32 [channels, 1, 1, 1]."""
+    means, stds = torch.tensor([mean, std], dtype=torch.float32, device=device).view(2, NUM_CHANNELS, 1, 1, 1)
+    return 1 / 255 / stds, -means / stds
+
+
 class _Activations:
     """Holds what lasts from one stage to the next. Each public method is a task. One with a block writes only that."""
 
@@ -121,9 +128,9 @@ class _Activations:
         self._num_rows = height // tower.token_size * tower.merge_size
         self._num_columns = width // tower.token_size * tower.merge_size
 
-        self._image = self._upload(pixels.values, torch.uint8)
-        mean, std = np.array([pixels.mean, pixels.std])[..., None, None]
-        self._scale, self._shift = self._upload(np.array([1 / 255 / std, -mean / std], np.float32), torch.float32)
+        self._image = torch.empty(pixels.values.shape, dtype=torch.uint8, device=device)
+        tower.ops.upload(self._image, pixels.values)
+        self._scale, self._shift = _normalization(pixels.mean, pixels.std, device)
 
         num_patches = self._num_rows * self._num_columns
         empty = partial(torch.empty, device=device)
@@ -147,8 +154,10 @@ class _Activations:
             self._list_by_token(self._cos_sin, tower.rope.cos_sin(self._num_rows, self._num_columns))
 
     def embed(self, block: slice) -> None:
-        normalized = torch.addcmul(self._shift, self._patches[block], self._scale)
-        self._addends[block.start] = self._tower.embed(normalized)
+        frames = self._patches[block, :, None].expand(-1, -1, self._tower.num_frames, -1, -1)
+        normalized = frames.new_empty(frames.shape, dtype=self._tower.gemm_dtype)
+        torch.addcmul(self._shift, frames, self._scale, out=normalized)
+        self._addends[block.start] = self._tower.embed(normalized.flatten(1))
 
     def project(self, layer: VisionLayer, block: slice) -> None:
         projected = layer.project(self.residual[block], self._addends.pop(block.start))
@@ -163,12 +172,6 @@ class _Activations:
         tokens = self._tower.merge(self.residual[block])
         first = block.start // self._tower.patches_per_token
         self.embeddings[first : first + len(tokens)] = tokens
-
-    def _upload(self, values: NDArray[np.generic], dtype: torch.dtype) -> Tensor:
-        """Copies an array to the device, without waiting for the step that runs there."""
-        tensor = torch.empty(values.shape, dtype=dtype, device=self._tower.device)
-        self._tower.ops.upload(tensor, values)
-        return tensor
 
     def _list_by_token(self, out: Tensor, grid: Tensor) -> None:
         """Copies [rows, columns, ...] to [patches, ...], in the tower's order of patches."""

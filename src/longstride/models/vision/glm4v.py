@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from longstride.checkpoint.config import ModelConfig
 from longstride.models.layers.rope import read_sectioned_mrope_axes
-from longstride.models.vision.layers import MLP, AxialRope, PositionGrid, VisionLayer, as_frames, read_activation
+from longstride.models.vision.layers import MLP, AxialRope, PositionGrid, VisionLayer, read_activation
 from longstride.models.vision.tower import NUM_CHANNELS, VisionTower, read_vision_config
 from longstride.models.vision.weights import TowerLoader
 
@@ -25,8 +25,8 @@ class Glm4vTower(VisionTower):
         eps = vision.get_float("rms_norm_eps", 1e-5)
         activation = read_activation(vision, "silu")
 
-        self._num_frames = vision.get_size("temporal_patch_size")
-        patch_shape = (NUM_CHANNELS, self._num_frames, self.patch_size, self.patch_size)
+        self.num_frames = vision.get_size("temporal_patch_size")
+        patch_shape = (NUM_CHANNELS, self.num_frames, self.patch_size, self.patch_size)
         self._patch_embedding = loader.linear(f"{PREFIX}.patch_embed.proj", size, *patch_shape)
         self._patch_norm = loader.rms_norm(f"{PREFIX}.post_conv_layernorm", size, eps)
         num_positions = (vision.get_size("image_size") // self.patch_size) ** 2
@@ -58,7 +58,7 @@ class Glm4vTower(VisionTower):
         return self._positions(num_rows, num_columns)
 
     def embed(self, patches: Tensor) -> Tensor:
-        return self._patch_norm(self._patch_embedding(as_frames(patches, self._num_frames)))
+        return self._patch_norm(self._patch_embedding(patches))
 
     def merge(self, hidden_states: Tensor) -> Tensor:
         by_token = self._final_norm(hidden_states).view(-1, self.patches_per_token, self.hidden_size)

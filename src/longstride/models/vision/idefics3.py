@@ -55,7 +55,7 @@ class Idefics3Tower(VisionTower):
         return self._positions
 
     def embed(self, patches: Tensor) -> Tensor:
-        return self._patch_embedding(patches.flatten(1))
+        return self._patch_embedding(patches)
 
     def merge(self, hidden_states: Tensor) -> Tensor:
         """In our order of patches, the model's pixel shuffle is only a view."""

@@ -60,15 +60,21 @@ class AxialRope:
         axis_dim = head_dim // 2
         exponents = torch.arange(0, axis_dim, 2, dtype=torch.float32) / axis_dim
         self._inv_freq = (1.0 / parameters.get_float("rope_theta", 1e4) ** exponents).to(device)
+        self._table = self._tabulate(0)  # it grows with the longest side that has come
 
     def cos_sin(self, num_rows: int, num_columns: int) -> Tensor:
         """Returns float32 [rows, columns, 2, head_dim / 2] for an image with that many patches."""
-        positions = torch.arange(max(num_rows, num_columns), device=self._inv_freq.device)
-        angles = positions[:, None] * self._inv_freq
-        table = torch.stack([angles.cos(), angles.sin()], dim=1)
-        by_row = table[:num_rows, None].expand(-1, num_columns, -1, -1)
-        by_column = table[None, :num_columns].expand(num_rows, -1, -1, -1)
+        longest_side = max(num_rows, num_columns)
+        if len(self._table) < longest_side:
+            self._table = self._tabulate(longest_side)
+
+        by_row = self._table[:num_rows, None].expand(-1, num_columns, -1, -1)
+        by_column = self._table[None, :num_columns].expand(num_rows, -1, -1, -1)
         return torch.cat([by_row, by_column], dim=-1)
+
+    def _tabulate(self, num_positions: int) -> Tensor:
+        angles = torch.arange(num_positions, device=self._inv_freq.device)[:, None] * self._inv_freq
+        return torch.stack([angles.cos(), angles.sin()], dim=1)
 
 
 class PositionGrid:
@@ -90,11 +96,6 @@ class PositionGrid:
             self._table, size, mode=self._mode, align_corners=self._align_corners
         )
         return stretched[0].permute(1, 2, 0)
-
-
-def as_frames(patches: Tensor, num_frames: int) -> Tensor:
-    """Returns the flattened patches of a video that shows the image in each of its frames."""
-    return patches[:, :, None].expand(-1, -1, num_frames, -1, -1).flatten(1)
 
 
 def read_activation(config: Settings, default: str) -> str:

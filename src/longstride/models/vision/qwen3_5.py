@@ -4,7 +4,7 @@ from torch import Tensor
 
 from longstride.checkpoint.config import ModelConfig
 from longstride.models.layers.rope import read_interleaved_mrope_axes
-from longstride.models.vision.layers import MLP, AxialRope, PositionGrid, VisionLayer, as_frames, read_activation
+from longstride.models.vision.layers import MLP, AxialRope, PositionGrid, VisionLayer, read_activation
 from longstride.models.vision.tower import NUM_CHANNELS, VisionTower, read_vision_config
 from longstride.models.vision.weights import TowerLoader
 
@@ -22,8 +22,8 @@ class Qwen35Tower(VisionTower):
         super().__init__(config, loader, num_heads=num_heads, merge_size=vision.get_size("spatial_merge_size"))
         size = self.hidden_size
 
-        self._num_frames = vision.get_size("temporal_patch_size")
-        patch_shape = (NUM_CHANNELS, self._num_frames, self.patch_size, self.patch_size)
+        self.num_frames = vision.get_size("temporal_patch_size")
+        patch_shape = (NUM_CHANNELS, self.num_frames, self.patch_size, self.patch_size)
         self._patch_embedding = loader.linear(f"{PREFIX}.patch_embed.proj", size, *patch_shape)
         num_positions = vision.get_size("num_position_embeddings")
         self._positions = PositionGrid(
@@ -60,7 +60,7 @@ class Qwen35Tower(VisionTower):
         return self._positions(num_rows, num_columns)
 
     def embed(self, patches: Tensor) -> Tensor:
-        return self._patch_embedding(as_frames(patches, self._num_frames))
+        return self._patch_embedding(patches)
 
     def merge(self, hidden_states: Tensor) -> Tensor:
         return self._merger(self._merger_norm(hidden_states).view(-1, self._merged_size))
