@@ -260,7 +260,7 @@ class _CapacityPlanner:
         num_slots = options.max_running_requests or FEW_SLOTS
         window_snapshot_bytes = self._snapshot_bytes - self._state_snapshot_bytes
         needed = fixed_bytes + self._asked_kv_bytes + num_slots * (self._slot_bytes + self._state_snapshot_bytes)
-        needed += min(num_slots, FEW_SLOTS) * (self._window_bytes + window_snapshot_bytes)
+        needed += self._window_bytes + window_snapshot_bytes  # requests can share one
         allowed = max(int(self._free_bytes * DEFAULT_MEM_FRACTION), min(needed, self._free_bytes - SCRATCH_BYTES))
         if self._kernels.device.type == "cpu":
             return allowed
