@@ -137,13 +137,16 @@ def _decode_spec(args: AttentionArgs, block: DecodeBlock, constants: dict[str, i
     constants = {**constants, **_block_constants(block), "MAX_QUERIES": max_queries}
     producer_threads = WARPGROUP_SIZE if block.num_consumers > 1 else WARP_SIZE  # a whole one can give up registers
     tile_bytes = _tile_bytes(args)
+    query_bytes = block.num_consumers * tile_bytes
+    if block.num_query_stages:
+        query_bytes = ring_bytes([tile_bytes], block.num_query_stages)
     return KernelSpec(
         name="decode_attention_hopper_kernel",
         file="decode_attention.cu",
         constants=tuple(constants.items()),
         wgmmas=_wgmmas(args),
         num_threads=block.num_consumers * WARPGROUP_SIZE + producer_threads,
-        shared_bytes=block.num_consumers * tile_bytes + ring_bytes([tile_bytes], block.num_stages),
+        shared_bytes=query_bytes + ring_bytes([tile_bytes], block.num_stages),
     )
 
 

@@ -21,6 +21,7 @@ class DecodeBlock(NamedTuple):
     num_consumers: int
     num_stages: int
     blocks_per_sm: int = 1
+    num_query_stages: int = 0  # without any, the consumers load their own queries
 
 
 class MergeBlock(NamedTuple):
@@ -47,7 +48,7 @@ def prefill_block(args: AttentionArgs) -> PrefillBlock:
 
 def decode_block(args: AttentionArgs) -> DecodeBlock:
     if args.head_dim == 64:
-        return DecodeBlock(1, num_stages=8, blocks_per_sm=3)
+        return DecodeBlock(1, num_stages=10, blocks_per_sm=2, num_query_stages=3)
     return DecodeBlock(2, num_stages=8 if args.head_dim == 128 else 5)
 
 

@@ -2,13 +2,12 @@
 //
 // A consumer warpgroup takes 64 of an item's queries. If there are two and it has no more than that, they take items in
 // turn. A narrow head's item is read in less time than it takes to find, so several blocks of one consumer share an SM.
-#include "attention.cuh"
-#include "decode_items.cuh"
+#include "decode_queries.cuh"
 
 static_assert(MAX_QUERIES == NUM_CONSUMERS / NUM_SLICES * WGMMA_M);
 
 struct Storage {
-  HeadTiles queries[MAX_QUERIES / WGMMA_M];
+  QueryStorage queries;
   Ring<Tile, NUM_STAGES> pages;  // K and V in turn
 };
 
@@ -17,10 +16,12 @@ DEVICE void produce(Storage& storage, const TensorMap& k, const TensorMap& v, co
   prefetch_tensor_map(k);
   prefetch_tensor_map(v);
   RingCursor<Tile, NUM_STAGES> pages(storage.pages);
+  QueryCursor queries(storage.queries, 0);
   PageStream stream(args, count);
   pdl_wait();
 
   for (; stream.has_page(); stream.advance()) {
+    if (stream.starts_item()) queries.produce(args, stream.item());
     int row = stream.page() * PAGE_SIZE;
     if (lane_index() != 0) continue;
     UNROLL
@@ -31,25 +32,7 @@ DEVICE void produce(Storage& storage, const TensorMap& k, const TensorMap& v, co
       pages.advance();
     }
   }
-}
-
-// Loads the warpgroup's slice. The tile's other rows keep whatever they held.
-DEVICE void load_queries(HeadTiles& tiles, const DecodeArguments& args, const ItemCursor& item, int first_query,
-                         int warpgroup) {
-  int num_queries = min(item.num_queries() - first_query, WGMMA_M);
-  int first_token = item.first_token();
-  int slice = warpgroup % NUM_SLICES;
-  pdl_wait();
-  sync_slices(warpgroup);  // every warp has finished with the last item's
-
-  _Pragma("unroll 4") for (int index = threadIdx.x % WARPGROUP_SIZE; index < num_queries * CHUNKS_PER_ROW;
-                           index += WARPGROUP_SIZE) {
-    const u16* source = query_pointer(args, item, first_token, first_query + index / CHUNKS_PER_ROW);
-    uint4 chunk = __ldcg(reinterpret_cast<const uint4*>(source + slice * SLICE_DIM) + index % CHUNKS_PER_ROW);
-    tiles[slice].chunk(index / CHUNKS_PER_ROW, index % CHUNKS_PER_ROW) = chunk;
-  }
-  fence_async_proxy();
-  sync_slices(warpgroup);
+  queries.finish_producing();
 }
 
 DEVICE void store_split(const OnlineSoftmax& softmax, const DecodeArguments& args, const ItemCursor& item,
@@ -75,7 +58,7 @@ DEVICE int next_turn(int first_query) { return MAX_QUERIES > WGMMA_M ? first_que
 
 DEVICE void consume(Storage& storage, const DecodeArguments& args, int count, int warp) {
   int warpgroup = NUM_CONSUMERS > 1 ? warp / 4 : 0;
-  HeadTiles& queries = storage.queries[warpgroup / NUM_SLICES];
+  QueryCursor queries(storage.queries, warpgroup);
   int first_query = warpgroup / NUM_SLICES * WGMMA_M;
   RingCursor<Tile, NUM_STAGES> pages(storage.pages);
   for (ItemCursor item(args, count); item.has_item(); item.next_item(), first_query = next_turn(first_query)) {
@@ -85,10 +68,10 @@ DEVICE void consume(Storage& storage, const DecodeArguments& args, int count, in
     }
 
     int first_decode_index = item.decode_index();
-    load_queries(queries, args, item, first_query, warpgroup);
+    const HeadTiles& tiles = queries.acquire(args, item, first_query, warpgroup);
     int own_query = first_query + 16 * (warp % 4) + lane_index() / 4;
     OnlineSoftmax softmax;
-    attend(softmax, queries, pages, args.scale_log2, warpgroup, [&](Scores& scores) {
+    attend(softmax, tiles, pages, args.scale_log2, warpgroup, [&](Scores& scores) {
       int first_position = item.position_in_page();
       int positions[2] = {first_position + own_query / GROUP_SIZE, first_position + (own_query + 8) / GROUP_SIZE};
       if (first_position < PAGE_SIZE - 1) apply_causal_mask(scores, positions);
@@ -98,6 +81,7 @@ DEVICE void consume(Storage& storage, const DecodeArguments& args, int count, in
       item.next_page();
       return item.has_page() ? 0 : first_position + item.length();
     });
+    queries.release();
     store_split(softmax, args, item, first_decode_index, own_query, warpgroup % NUM_SLICES);
   }
 }
@@ -110,7 +94,10 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, BLOCKS_PER_SM)
   if (is_spare_block(count)) return;
 
   Storage& storage = shared_storage<Storage>();
-  if (threadIdx.x == 0) storage.pages.init(1, NUM_CONSUMER_WARPS);
+  if (threadIdx.x == 0) {
+    storage.queries.init();
+    storage.pages.init(1, NUM_CONSUMER_WARPS);
+  }
   __syncthreads();
 
   int warp = warp_index();

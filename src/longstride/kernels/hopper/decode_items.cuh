@@ -117,12 +117,15 @@ class PageStream {
   DEVICE PageStream(const DecodeArguments& args, int count) : args_(args), item_(args, count) { read_page_table(); }
 
   DEVICE bool has_page() const { return item_.has_item(); }
+  DEVICE const ItemCursor& item() const { return item_; }
+  DEVICE bool starts_item() const { return starts_item_; }
   DEVICE i64 page() const { return i64(__shfl_sync(~0u, own_page_, next_lane_)) * NUM_KV_HEADS + item_.kv_head; }
 
   DEVICE void advance() {
     item_.next_page();
     bool ends_item = !item_.has_page();
     if (ends_item) item_.next_item();
+    starts_item_ = ends_item;
     ++next_lane_;
     if (ends_item || next_lane_ == WARP_SIZE) read_page_table();
   }
@@ -143,6 +146,7 @@ class PageStream {
   ItemCursor item_;
   int own_page_ = 0;
   int next_lane_;
+  bool starts_item_ = true;
 };
 
 DEVICE int count_items(const DecodeArguments& args) {
