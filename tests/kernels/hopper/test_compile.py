@@ -79,9 +79,10 @@ def test_an_moe_layer_compiles_for_few_tokens_and_for_many(compiled):
         kernels.new_weight(2048, 512, WeightFormat.BFLOAT16),
     )
     moe = MoEWeights(Router(kernels.new_weight(10, 2048, WeightFormat.BFLOAT16), top_k=8), gate_up, down, shared)
-    for tier in (1, 64):
+    for tier in (1, 16):
         kernels.fused_moe(torch.empty(tier, 2048, dtype=kernels.dtype), moe, torch.ones(1, dtype=torch.int32))
-    assert names == {"gemv_half_kernel", *(f"moe_{part}_hopper_kernel" for part in ("route", "gate_up", "down"))}
+    few_token_names = {f"moe_{part}_hopper_kernel" for part in ("gate_up", "down")}
+    assert names == {"gemv_half_kernel", "moe_route_hopper_kernel", "moe_gemm_int4_kernel", *few_token_names}
 
 
 @pytest.mark.parametrize(("format", "name"), [(WeightFormat.MXFP4, "mxfp4"), (WeightFormat.BFLOAT16, "half")])

@@ -62,17 +62,27 @@ def gemma_case(kernels):
     return with_router(case, expert_scales=torch.rand(3, device=kernels.device) + 0.5)
 
 
+def mixed_case(kernels):
+    """Int4 experts beside a bfloat16 one of another width. No width is a multiple of a tile's."""
+    case = MoECase(kernels, INT4, 24, 4, 640, 384, extras=("gain",))
+    case.shared = case.random_experts(kernels, BFLOAT16, 1, 192, extras=())
+    case.moe = replace(case.moe, shared_expert=case.shared.weights)
+    return case
+
+
 def with_router(case, **settings):
     case.moe = replace(case.moe, router=replace(case.moe.router, **settings))
     return case
 
 
-@pytest.mark.parametrize("new_case", [gpt_oss_case, deepseek_case, nemotron_case, gemma_case])
-def test_bfloat16_and_mxfp4_experts_have_tritons_bits_in_every_tier(new_case, monkeypatch):
+@pytest.mark.parametrize("new_case", [gpt_oss_case, deepseek_case, nemotron_case, gemma_case, mixed_case])
+def test_the_experts_have_tritons_bits_in_every_tier(new_case, monkeypatch):
     from longstride.kernels.hopper import moe_gemm, moe_stream
 
     case = new_case(hopper_kernels())
-    assert moe_stream.supports(case.moe, torch.bfloat16, with_shared=new_case is not deepseek_case)
+    with_shared = new_case is not deepseek_case
+    assert moe_gemm.supports(case.moe, torch.bfloat16, with_shared=with_shared)
+    assert moe_stream.supports(case.moe, torch.bfloat16, with_shared=with_shared) == (new_case is not mixed_case)
     x, whole = check_every_tier(case)
 
     monkeypatch.setattr(moe_gemm, "supports", lambda *arguments, **keywords: False)

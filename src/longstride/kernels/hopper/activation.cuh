@@ -32,11 +32,14 @@ DEVICE float activate_and_multiply(float gate, float up) {
 // The biases of two features of a matrix that lie 8 apart as it is stored. If GATED they are a gate and its up.
 class BiasPair {
  public:
+  // Biases of -0, which change no sum.
+  DEVICE BiasPair() : biases_{-0.0f, -0.0f} {}
+
   // `feature` is the first of them. Features past the matrix's end get some other's bias.
-  DEVICE BiasPair(const float* bias, int feature, int out_features) {
+  DEVICE BiasPair(const float* bias, int feature, int out_features, bool is_gated = GATED) {
     if constexpr (!HAS_BIAS) return;
-    int first = GATED ? feature / 16 * 8 + feature % 8 : feature;
-    int second = first + (GATED ? out_features / 2 : 8);
+    int first = is_gated ? feature / 16 * 8 + feature % 8 : feature;
+    int second = first + (is_gated ? out_features / 2 : 8);
     biases_[0] = __ldg(bias + min(first, out_features - 1));
     biases_[1] = __ldg(bias + min(second, out_features - 1));
   }

@@ -75,30 +75,56 @@ class Int4Dequantizer {
 using Mxfp4Scales = u8[16];
 constexpr float MXFP4_RESULT_SCALE = 0x1p23f;
 
-// The compiler would load two bytes at once, and part them in the integer pipeline, which limits the speed.
-DEVICE u32 load_shared_byte(const u8* byte) {
-  u32 value;
-  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(shared_address(byte)));
-  return value;
-}
-
-// Turns a lane's words of a unit into the left operands of its two MMAs: bfloat16 weights, times 2^-23.
+// Turns NUM_UNITS consecutive units of an MXFP4 panel into bfloat16 weights, times 2^-23.
 //
-// One multiplication moves a code's sign and its other three bits to their places in a bfloat16, which then reads 2^126
-// times too small.
-DEVICE void dequantize_mxfp4(uint2 words, const Mxfp4Scales& scales, u32 (*fragments)[4]) {
-  constexpr u32 NEGATIVE_ZEROS = 0x80008000;
-  constexpr u32 BOTH_EXPONENTS = 1 << 7 | 1 << 23;
-  constexpr u32 BOTH_SHIFTS = 1 << 6 | 1 << 12;
-  UNROLL
-  for (int h = 0; h < 2; ++h) {
-    u32 scale = load_shared_byte(&scales[2 * (lane_index() / 4) + h]) * BOTH_EXPONENTS;
-    u32 factor = fma_bfloat16_pairs(scale, pack_halves(0x1p103f, 0x1p103f), NEGATIVE_ZEROS);
+// A rotation and a mask give a pair that reads 2^126 times too small; see triton/gemm/mxfp4_words.py.
+template <int NUM_UNITS>
+class Mxfp4Dequantizer {
+ public:
+  // A unit's scales are a row of a matrix. With two units in alternate rows, its transpose gives each lane both.
+  DEVICE explicit Mxfp4Dequantizer(const Mxfp4Scales (&scales)[NUM_UNITS]) {
+    constexpr u32 EXPONENTS = 0x7F807F80;
     UNROLL
-    for (int pair = 0; pair < 4; ++pair) {
-      u32 codes = (h ? words.y : words.x) >> 8 * (pair / 2) & 0x000F000F << 4 * (pair % 2);
-      u32 aligned = codes * (BOTH_SHIFTS >> 4 * (pair % 2)) & 0x81C081C0;
-      fragments[pair / 2][2 * (pair % 2) + h] = fma_bfloat16_pairs(aligned, factor, NEGATIVE_ZEROS);
+    for (int first = 0; first < NUM_UNITS; first += 8) {
+      u32 bytes[4];
+      int own_unit = first + lane_index() / 8 * 2 + lane_index() % 2;
+      load_four_matrices_transposed(bytes, scales[min(own_unit, NUM_UNITS - 1)]);
+      UNROLL
+      for (int unit = first; unit < first + 8 && unit < NUM_UNITS; unit += 2) {
+        factors_[unit / 2][0] = multiply(bytes[unit % 8 / 2] << 7 & EXPONENTS, exact_pair(0x1p103f));
+        factors_[unit / 2][1] = multiply(bytes[unit % 8 / 2] >> 1 & EXPONENTS, exact_pair(0x1p103f));
+      }
     }
   }
-}
+
+  // Turns a lane's words of a unit into the left operands of its two MMAs.
+  DEVICE void convert(int unit, uint2 words, u32 (*fragments)[4]) const {
+    UNROLL
+    for (int h = 0; h < 2; ++h) {
+      u32 word = h ? words.y : words.x;
+      u32 factor = repeat_half(factors_[unit / 2][h], unit % 2);
+      u32 pairs[4] = {word, word << 6, __funnelshift_r(word, word, 6), with_fractions(word << 4, word >> 4)};
+      UNROLL
+      for (int p = 0; p < 4; ++p) fragments[p / 2][2 * (p % 2) + h] = multiply(pairs[p] & 0x81C081C0, factor);
+    }
+  }
+
+ private:
+  static DEVICE u32 multiply(u32 a, u32 b) { return fma_bfloat16_pairs(a, b, 0x80008000); }
+
+  // The assembler folds this into the instruction that reads it.
+  static DEVICE u32 repeat_half(u32 pair, int index) {
+    u16 halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[index]));
+    return pair;
+  }
+
+  // Takes the fraction bits from the second word. In C++ it would merge with the mask that follows, and cost more.
+  static DEVICE u32 with_fractions(u32 pair, u32 fractions) {
+    asm("lop3.b32 %0, %0, %1, 0x00400040, 0xD8;" : "+r"(pair) : "r"(fractions));
+    return pair;
+  }
+
+  u32 factors_[NUM_UNITS / 2][2];  // of two units each
+};

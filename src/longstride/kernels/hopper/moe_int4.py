@@ -7,6 +7,7 @@ from torch import Tensor
 
 from longstride.kernels.hopper.compiler import KernelSpec
 from longstride.kernels.hopper.driver import launch, pack_pointers
+from longstride.kernels.hopper.moe_gemm import INT4_FORMATS
 from longstride.kernels.hopper.moe_router import pack_logits, routing_constants
 from longstride.kernels.hopper.wgmma import WARP_SIZE
 from longstride.kernels.ops.moe import MoEWeights
@@ -44,7 +45,7 @@ def _supports_projection(routed: Weight, shared: Weight, activation: Activation)
 
     is_stored_alike = shared.format is routed.format and shared.group_size == routed.group_size
     return (
-        routed.format in (WeightFormat.INT4, WeightFormat.INT4_ZEROS, WeightFormat.INT4_AFFINE)
+        routed.format in INT4_FORMATS
         and routed.group_size in GROUP_SIZES
         and routed.in_features % max(GROUP_SIZES) == 0
         and routed.out_features % (_GATE_UP_PANELS * PANEL_ROWS) == 0

@@ -79,7 +79,7 @@ class HopperMoEOps(TritonKernels):
             call = StreamCall(self.gpu, moe, num_tokens, routing=routing, shared=shared)
             call.run(ensure_aligned(x), out, add_residual=add_residual)
         elif moe_gemm.supports(moe, self.dtype, with_shared=with_shared):
-            gemm = moe_gemm.grouped_gemm
-            fused_moe(self.gpu, x, moe, routing, shared, num_tokens, out, add_residual=add_residual, gemm=gemm)
+            gemms = moe_gemm.grouped_gemms
+            fused_moe(self.gpu, x, moe, routing, shared, num_tokens, out, add_residual=add_residual, gemms=gemms)
         else:
             super()._experts(x, moe, routing, shared, num_tokens, out, add_residual=add_residual)

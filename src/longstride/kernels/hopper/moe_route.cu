@@ -10,6 +10,7 @@ struct RouteArguments {
   float* topk_weights;
   float* shared_weights;  // or null
   int* expert_pairs;
+  int* counters;
 };
 
 extern "C" __global__ void __launch_bounds__(NUM_THREADS) KERNEL_NAME(const RouteArguments args) {
@@ -21,6 +22,9 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS) KERNEL_NAME(const Rout
   float shared_weight = args.logits.shared_weight(token);
   Choice choice = choose_experts(args.logits, token);
 
+  if (token == 0) {
+    for (int index = lane; index < 2 + NUM_EXPERTS; index += WARP_SIZE) args.counters[index] = 0;
+  }
   int* pairs = args.expert_pairs + i64(token) * NUM_EXPERTS;
   for (int expert = lane; expert < NUM_EXPERTS; expert += WARP_SIZE) pairs[expert] = -1;
   __syncwarp();

@@ -133,8 +133,9 @@ def route(gpu: Gpu, partial_logits: Tensor, moe: MoEWeights, num_tokens: Tensor)
         num_threads=WARP_SIZE,
         shared_bytes=0,
     )
-    tensors = (num_tokens, routing.topk_ids, routing.topk_weights, routing.shared_weights, routing.expert_pairs)
-    launch(gpu, spec, max_tokens, [pack_logits(moe, partial_logits) + pack_pointers(*tensors)])
+    choices = (routing.topk_ids, routing.topk_weights, routing.shared_weights)
+    pointers = pack_pointers(num_tokens, *choices, routing.expert_pairs, routing.counters)
+    launch(gpu, spec, max_tokens, [pack_logits(moe, partial_logits) + pointers])
     return compact(gpu, routing, num_tokens)
 
 

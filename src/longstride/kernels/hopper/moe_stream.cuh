@@ -70,8 +70,11 @@ struct alignas(16) Chunk {
     start_warp_copy<sizeof(scales)>(scales, weights.scales + unit * sizeof(scales[0]), num_units * sizeof(scales[0]));
   }
 
-  DEVICE void read_unit(u32 (&fragments)[2][4], int unit) const {
-    dequantize_mxfp4(words[unit][lane_index()], scales[unit], fragments);
+  // Returns a function that gives the left operands of a unit's two MMAs.
+  DEVICE auto unit_reader() const {
+    return [this, dequantizer = Mxfp4Dequantizer(scales)](u32(&fragments)[2][4], int unit) {
+      dequantizer.convert(unit, words[unit][lane_index()], fragments);
+    };
   }
 };
 #else
@@ -94,11 +97,11 @@ struct alignas(16) Chunk {
     }
   }
 
-  DEVICE void read_unit(u32 (&fragments)[2][4], int unit) const {
-    UNROLL
-    for (int mma = 0; mma < 2; ++mma) {
-      load_four_matrices(fragments[mma], &rows[lane_index() % 16][UNIT_K * unit + 16 * mma + 8 * (lane_index() / 16)]);
-    }
+  DEVICE auto unit_reader() const {
+    return [row = &rows[lane_index() % 16][8 * (lane_index() / 16)]](u32(&fragments)[2][4], int unit) {
+      UNROLL
+      for (int mma = 0; mma < 2; ++mma) load_four_matrices(fragments[mma], row + UNIT_K * unit + 16 * mma);
+    };
   }
 };
 #endif
@@ -141,11 +144,12 @@ struct PanelStream {
     _Pragma("unroll 1") for (int index = 0; index < NUM_CHUNKS; ++index) {
       Chunk& chunk = ring[u32(index) % RING_SIZE];
       wait_for_warp_copies<RING_SIZE - 1>();
+      auto read_unit = chunk.unit_reader();
       UNROLL
       for (int unit = 0; unit < CHUNK_UNITS; ++unit) {
         u32 fragments[2][4];
         u32 inputs[4];  // all 8 columns of the right operands hold the token
-        chunk.read_unit(fragments, unit);
+        read_unit(fragments, unit);
         load_four_matrices(inputs, &chunk.x[UNIT_K * unit + 8 * (lane_index() / 8)]);
         mma_m16n8k16(acc, fragments[0], &inputs[0]);
         mma_m16n8k16(acc, fragments[1], &inputs[2]);

@@ -29,8 +29,14 @@ _SUM_BYTES = 2048  # bounds what the down projection keeps beside its rings
 
 def supports(moe: MoEWeights, dtype: torch.dtype, *, with_shared: bool) -> bool:
     """Whether the kernels cover a layer's routed experts, and perhaps its shared one. They have Triton's bits."""
-    has_few_ranks = moe.router.top_k < _MAX_WARPS
-    return has_few_ranks and moe.router.shard is None and moe_gemm.supports(moe, dtype, with_shared=with_shared)
+    shared = moe.shared_expert[0] if moe.shared_expert and with_shared else moe.gate_up
+    return (
+        moe.router.top_k < _MAX_WARPS
+        and moe.router.shard is None
+        and moe.gate_up.format in (WeightFormat.BFLOAT16, WeightFormat.MXFP4)
+        and shared.format is moe.gate_up.format
+        and moe_gemm.supports(moe, dtype, with_shared=with_shared)
+    )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
-// Cuts the grouped GEMM of moe_gemm.cu into tiles, and deals them to the blocks.
+// Cuts the grouped GEMMs of moe_gemm.cu into tiles, and deals them to the blocks.
 //
-// The tiles form one flat list, first the shared expert's and then each routed expert's, and block b of B takes tiles
-// b, b + B and so on. An expert's rows are spread evenly over as few tiles as will hold them.
+// The tiles form one flat list: the gate and up projections', and then the down projections'. In each part the shared
+// expert comes first. An expert's rows are spread evenly over as few tiles as will hold them.
+//
+// A block with room for a tile takes the list's next one. A down projection's tile waits until its expert's input has
+// been stored. That is the work of earlier tiles, which running blocks have taken, so the wait always ends.
 #pragma once
 #include "pipeline.cuh"
 
@@ -12,6 +15,7 @@ constexpr int TILE_N = PANEL_ROWS * NUM_PANELS;
 struct Projection {
   TensorMap weights;
   TensorMap scales;
+  TensorMap zeros;
   const u16* x;
   u16* out;
   const float* bias;
@@ -22,25 +26,39 @@ struct Projection {
   float output_scale;
 };
 
+// The routing's kernel zeroes these, and here they only grow.
+struct Counters {
+  int num_taken_tiles;
+  int num_stored[1 + NUM_EXPERTS];  // the elements of each list's input to its down projection
+};
+
 struct MoeGemmArguments {
-  Projection projections[2];  // by `Tile::is_shared`
-  const int* expert_pairs;    // these two are as in triton/moe/routing.py
+  Projection projections[2][2];  // by whether it is the down projection, and whether the shared expert's
+  const int* expert_pairs;       // these three are as in triton/moe/routing.py
   const int* expert_counts;
+  Counters* counters;
   const int* num_tokens;
   int max_tokens;
+
+  DEVICE const Projection& projection(int is_down, int list) const {
+    return projections[is_down][HAS_SHARED && list == 0];
+  }
 };
 
 struct Tile {
   int num_rows;  // 0 after a block's last tile
-  int is_shared;
-  int expert;
+  int is_down;
+  int list;
+  int awaited_inputs;  // what its list's counter must reach, or 0 if it has
   int feature;
+  int num_features;
   int is_only_reader;  // of its weights
   int out_rows[TILE_M];
   int x_rows[TILE_M];
+
+  DEVICE int expert() const { return max(list - 1, 0); }
 };
 
-constexpr int NUM_TILE_SLOTS = 3;
 using TileRing = Ring<Tile, NUM_TILE_SLOTS>;
 using TileCursor = RingCursor<Tile, NUM_TILE_SLOTS>;
 
@@ -52,7 +70,7 @@ using ListLengths = int[NUM_LISTS];
 constexpr int MAX_UNCOMPACTED_TOKENS = 16;
 static_assert(TILE_M >= MAX_UNCOMPACTED_TOKENS && TILE_M % ROW_STEP == 0);
 
-// The whole block calls this. It reads past the L1 cache, as the down projection calls it ahead of its PDL wait.
+// The whole block calls this.
 DEVICE void measure_lists(ListLengths& lengths, const MoeGemmArguments& args) {
   for (int list = threadIdx.x; list < NUM_LISTS; list += NUM_THREADS) {
     int expert = list - 1;
@@ -72,78 +90,114 @@ DEVICE void measure_lists(ListLengths& lengths, const MoeGemmArguments& args) {
   }
 }
 
-DEVICE void set_row(Tile& tile, int row, int pair) {
-  tile.out_rows[row] = pair;
-  tile.x_rows[row] = u32(pair) / PAIRS_PER_X_ROW;
+DEVICE int tile_features(int list) { return list == 0 ? SHARED_TILE_N : TILE_N; }
+
+DEVICE int load_num_stored(const MoeGemmArguments& args, int list) {
+  int count;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(&args.counters->num_stored[list]) : "memory");
+  return count;
 }
 
 // A warp describes the tile that is `index` among those of a list.
-DEVICE void describe_tile(Tile& tile, const MoeGemmArguments& args, int list, int length, int index) {
+DEVICE void describe_tile(Tile& tile, const MoeGemmArguments& args, int is_down, int list, int length, int index) {
+  constexpr int ROWS_PER_LANE = ceil_div(TILE_M, WARP_SIZE);
+  const Projection& projection = args.projection(is_down, list);
   int lane = lane_index();
-  int expert = list - 1;
   int num_m_tiles = ceil_div(length, TILE_M);
   int height = ceil_div(length, num_m_tiles * ROW_STEP) * ROW_STEP;
   int first_row = index % num_m_tiles * height;
   int num_rows = min(height, length - first_row);
+
+  int num_places = list == 0 || args.expert_counts ? num_rows : args.max_tokens;
+  int pairs[ROWS_PER_LANE];
+  UNROLL
+  for (int i = 0; i < ROWS_PER_LANE; ++i) {
+    int place = first_row + min(WARP_SIZE * i + lane, num_places - 1);
+    pairs[i] = list == 0 ? place : __ldcg(args.expert_pairs + place * NUM_EXPERTS + list - 1);
+  }
+
   if (lane == 0) {
+    int num_inputs = length * projection.in_features;
+    tile.awaited_inputs = is_down && load_num_stored(args, list) < num_inputs ? num_inputs : 0;
     tile.num_rows = num_rows;
-    tile.is_shared = list == 0;
-    tile.expert = max(expert, 0);
-    tile.feature = index / num_m_tiles * TILE_N;
+    tile.is_down = is_down;
+    tile.list = list;
+    tile.feature = index / num_m_tiles * tile_features(list);
+    tile.num_features = min(projection.out_features - tile.feature, tile_features(list));
     tile.is_only_reader = num_m_tiles == 1;
   }
 
-  if (list == 0) {
-    for (int row = lane; row < num_rows; row += WARP_SIZE) tile.out_rows[row] = tile.x_rows[row] = first_row + row;
-  } else if (args.expert_counts) {
-    int pairs[ceil_div(TILE_M, WARP_SIZE)];
-    UNROLL
-    for (int i = 0; i < ceil_div(TILE_M, WARP_SIZE); ++i) {
-      int row = min(WARP_SIZE * i + lane, num_rows - 1);
-      pairs[i] = __ldcg(args.expert_pairs + (first_row + row) * NUM_EXPERTS + expert);
-    }
-    UNROLL
-    for (int i = 0; i < ceil_div(TILE_M, WARP_SIZE); ++i) {
-      if (WARP_SIZE * i + lane < num_rows) set_row(tile, WARP_SIZE * i + lane, pairs[i]);
-    }
-  } else {
-    int pair = lane < args.max_tokens ? __ldcg(args.expert_pairs + lane * NUM_EXPERTS + expert) : -1;
-    u32 listed = __ballot_sync(~0u, pair >= 0);
-    if (pair >= 0) set_row(tile, __popc(listed & ((1u << lane) - 1)), pair);
+  UNROLL
+  for (int i = 0; i < ROWS_PER_LANE; ++i) {
+    bool is_listed = WARP_SIZE * i + lane < num_places && pairs[i] >= 0;
+    int row = WARP_SIZE * i + __popc(__ballot_sync(~0u, is_listed) & ((1u << lane) - 1));
+    if (!is_listed) continue;
+    tile.out_rows[row] = pairs[i];
+    tile.x_rows[row] = list == 0 || is_down ? pairs[i] : u32(pairs[i]) / TOP_K;
   }
 }
 
-// A warp publishes the block's tiles. It looks at 32 lists at a time.
-DEVICE void schedule_tiles(TileRing& tiles, const ListLengths& lengths, const MoeGemmArguments& args) {
+// Returns, in lane 0, the index of a tile that no other block will take.
+DEVICE int take_tile(const MoeGemmArguments& args) {
+  return lane_index() == 0 ? atomicAdd(&args.counters->num_taken_tiles, 1) : 0;
+}
+
+// Counts the results of a tile that all warps have released, if they are a down projection's input.
+DEVICE void count_stored(const Tile& tile, const MoeGemmArguments& args) {
+  if (lane_index() != 0 || tile.num_rows == 0 || tile.is_down) return;
+  int num_stored = tile.num_rows * tile.num_features / (GATED ? 2 : 1);
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(&args.counters->num_stored[tile.list]), "r"(num_stored)
+               : "memory");
+}
+
+DEVICE void wait_for_input(const Tile& tile, const MoeGemmArguments& args) {
+  for (int num_stored = 0; num_stored < tile.awaited_inputs;) num_stored = load_num_stored(args, tile.list);
+}
+
+// A warp publishes the block's tiles, from the one that `take_tile` gave it on. It looks at 32 lists at a time.
+DEVICE void schedule_tiles(TileRing& tiles, const ListLengths& lengths, const MoeGemmArguments& args, int taken) {
   TileCursor cursor(tiles);
   int lane = lane_index();
-  int index = blockIdx.x;  // counted from the first tile of those lists
+  int index = __shfl_sync(~0u, taken, 0);
+  int num_passed = 0;  // the tiles of the lists that it has looked at
+  Tile* tile = &cursor.wait_until_free();
 
-  for (int first_list = 0; first_list < NUM_LISTS; first_list += WARP_SIZE) {
-    int length = lengths[first_list + lane];
-    int out_features = first_list + lane == 0 ? args.projections[1].out_features : args.projections[0].out_features;
-    int num_tiles = ceil_div(length, TILE_M) * ceil_div(out_features, TILE_N);
+  _Pragma("unroll 1") for (int position = 0; position < 2 * NUM_LISTS; position += WARP_SIZE) {
+    int is_down = position >= NUM_LISTS;
+    int first_list = position - is_down * NUM_LISTS;
+    int out_features = args.projection(is_down, first_list + lane).out_features;
+    int num_tiles =
+        ceil_div(lengths[first_list + lane], TILE_M) * ceil_div(out_features, tile_features(first_list + lane));
     int end = num_tiles;
     UNROLL
     for (int distance = 1; distance < WARP_SIZE; distance *= 2) {
       int earlier = __shfl_up_sync(~0u, end, distance);
       if (lane >= distance) end += earlier;
     }
+    end += num_passed;
+    num_passed = __shfl_sync(~0u, end, WARP_SIZE - 1);
 
-    int total = __shfl_sync(~0u, end, WARP_SIZE - 1);
-    for (; index < total; index += gridDim.x) {
+    while (index < num_passed) {
       int owner = __ffs(__ballot_sync(~0u, index < end)) - 1;
       int start = __shfl_sync(~0u, end - num_tiles, owner);
-      describe_tile(cursor.wait_until_free(), args, first_list + owner, lengths[first_list + owner], index - start);
+      describe_tile(*tile, args, is_down, first_list + owner, lengths[first_list + owner], index - start);
       cursor.publish();
       cursor.advance();
+
+      tile = &cursor.wait_until_free();
+      taken = take_tile(args);
+      count_stored(*tile, args);
+      index = __shfl_sync(~0u, taken, 0);
     }
-    index -= total;
   }
 
-  Tile& last = cursor.wait_until_free();
-  if (lane == 0) last.num_rows = 0;
+  if (lane == 0) tile->num_rows = 0;
   cursor.publish();
+  pdl_launch_dependents();
+  for (int slot = 1; slot < NUM_TILE_SLOTS; ++slot) {
+    cursor.advance();
+    count_stored(cursor.wait_until_free(), args);
+  }
 }
 
 // Calls `work` on each of the block's tiles. A whole warp calls this.

@@ -98,7 +98,9 @@ def _align_small_floats(w, pairs, EXPONENT_BITS: tl.constexpr):
     SHIFT: tl.constexpr = 16 - EXPONENT_BITS - (w.BITS - w.EXPONENT_BITS)
     SIGN_SHIFT: tl.constexpr = 16 - w.BITS
     SIGN_BIT: tl.constexpr = 2 ** (w.BITS - 1)
-    if SHIFT + 2 * w.BITS <= 16:  # one multiplication makes both shifted copies, and they do not overlap
+    if w.IS_MXFP4:  # its pairs are aligned for bfloat16 already; see `mxfp4_words`
+        aligned = pairs + (pairs & 0x01C001C0) * (2 ** (_BFLOAT16_EXPONENT_BITS - EXPONENT_BITS) - 1)
+    elif SHIFT + 2 * w.BITS <= 16:  # one multiplication makes both shifted copies, and they do not overlap
         KEPT_BITS: tl.constexpr = ((SIGN_BIT - 1) * 2**SHIFT + 0x8000) * 0x10001
         aligned = (pairs * (2**SHIFT + 2**SIGN_SHIFT)) & tl.cast(KEPT_BITS, tl.int32)
     else:  # shift all bits, then move the sign the rest of its way

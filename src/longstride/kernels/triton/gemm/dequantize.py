@@ -22,6 +22,7 @@ from longstride.kernels.triton.gemm.convert_pairs import (
     pairs_via_float32,
 )
 from longstride.kernels.triton.gemm.grid import expand_sub_scales, load_indices
+from longstride.kernels.triton.gemm.mxfp4_words import aligned_pairs
 from longstride.kernels.triton.gemm.weight_arg import FRAGMENT_K, PANEL_N
 from longstride.kernels.triton.primitives import device_function, on_nvidia
 
@@ -86,7 +87,7 @@ def load_dequantized(w, panels, k_start, BLOCK_K: tl.constexpr, EVEN_K: tl.const
     if not w.EXPONENT_BITS:  # integers have a float16 scale, and with mins a second one above it
         scale_bits = _load_group_params(w.scales, groups, first_group, group_mask, 32 if w.HAS_MINS else 16)
         scale = low_half_as_float16(scale_bits & ~_ZERO_POINT_MASK if w.IS_AFFINE else scale_bits).to(tl.float32)
-    elif w.BITS == 4 and w.sub_scales is None:  # MXFP4's scale is the exponent of a float32
+    elif w.IS_MXFP4:  # its scale is the exponent of a float32
         scale_bits = _load_group_params(w.scales, groups, first_group, group_mask, 8)
         scale = ((scale_bits & 0xFF) << 23).to(tl.float32, bitcast=True)
     else:  # FP8's and NVFP4's are float32
@@ -142,9 +143,10 @@ def _load_code_pairs(w, word_ptrs, mask):
         FIRST_BITS: tl.constexpr = 2 if w.BITS == 3 else 4
         first = _load_plane(w, word_ptrs, mask, FIRST_BITS, PLANE=0)
         pairs = first | _load_plane(w, word_ptrs + PANEL_N * FIRST_BITS, mask, w.BITS - FIRST_BITS, PLANE=1)
-    elif w.CODEBOOK:
+    elif w.CODEBOOK or w.IS_MXFP4:
         words = _load_or_zero(word_ptrs + tl.arange(0, PANEL_N * w.BITS)[None, None, :], mask)
-        pairs = tl.reshape(look_up_words(words, w.CODEBOOK), (word_ptrs.shape[0], word_ptrs.shape[1], 256))
+        pairs = aligned_pairs(words) if w.IS_MXFP4 else look_up_words(words, w.CODEBOOK)
+        pairs = tl.reshape(pairs, (word_ptrs.shape[0], word_ptrs.shape[1], 256))
     else:
         pairs = _load_plane(w, word_ptrs, mask, w.BITS, PLANE=0)
     return pairs

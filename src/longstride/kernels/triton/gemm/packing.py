@@ -16,6 +16,7 @@ Fragment layout
     - A thread's 8 pairs fill its words from the low bits up. The two elements of a pair lie 16 bits apart.
     - Signed integer codes are offset to be unsigned. Codebook indices already are.
     - Indices that are looked up (see `codebook`) have another order: element e of pair p is nibble 2p + e of word h.
+    - MXFP4's word h holds its codes as `mxfp4_words` describes.
     - A grid format keeps its words (see `grids`), as [panels, fragments, words of a row, r, h].
     - Codes of 3, 5 or 6 bits are stored as two `planes`, one after the other. In a plane of one bit for each code, two
       threads share a word, and row half h lies at bit 8h + 4 * (c % 2).
@@ -30,6 +31,7 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
+from longstride.kernels.triton.gemm import mxfp4_words
 from longstride.kernels.triton.gemm.planes import Plane, planes_of
 from longstride.kernels.weights import Weight, WeightFormat, dequantize
 
@@ -123,6 +125,9 @@ def _pack_fragments(weight: Weight, rows: _RowIndex, values: Tensor) -> None:
     codes = values.view(torch.uint8) + _code_offset(weight.format)
     codes = torch.unflatten(codes, 1, (-1, 4, 4, 2))  # [rows, fragments, p, c, e]
     codes = codes.movedim(2, 4)  # [rows, fragments, c, e, p]
+    if weight.format is WeightFormat.MXFP4:
+        _mxfp4_words_by_row(weight)[rows] = mxfp4_words.pack_words(codes)
+        return
     if needs_lookup(weight.format):
         codes = codes.mT.reshape(codes.shape)
 
@@ -139,6 +144,9 @@ def _pack_fragments(weight: Weight, rows: _RowIndex, values: Tensor) -> None:
 
 
 def _unpack_fragments(weight: Weight, rows: _RowIndex) -> Tensor:
+    if weight.format is WeightFormat.MXFP4:
+        return mxfp4_words.unpack_words(_mxfp4_words_by_row(weight)[rows]).movedim(4, 2).flatten(1)
+
     codes = torch.zeros((), dtype=torch.uint8, device=weight.data.device)
     for plane, data in _view_planes(weight):
         low_bytes = data[rows].flatten(4)
@@ -186,6 +194,12 @@ def _grid_words_by_row(weight: Weight) -> Tensor:
     """Views a grid format's data as [panels, h, r, fragments, words of a row]."""
     words = torch.unflatten(weight.data, 2, (-1, _HALF_PANEL_ROWS, 2))
     return words.permute(0, 4, 3, 1, 2)
+
+
+def _mxfp4_words_by_row(weight: Weight) -> Tensor:
+    """Views MXFP4 data as [panels, h, r, fragments, c]."""
+    words = torch.unflatten(weight.data, 2, (_HALF_PANEL_ROWS, 4, 2))
+    return words.permute(0, 4, 2, 1, 3)
 
 
 def _group_params_by_row(weight: Weight, params: Tensor) -> Tensor:

@@ -50,6 +50,7 @@ class WeightArg(NamedTuple):
     HAS_SUB_BLOCKS: tl.constexpr  # whether each 16 inputs have a sub-scale of their own
     HAS_MINS: tl.constexpr
     IS_AFFINE: tl.constexpr  # whether a scale's low bits are a zero point
+    IS_MXFP4: tl.constexpr
     CODEBOOK: tl.constexpr  # as `codebook` takes it, or 0 if codes are not looked up
     CODEBOOK_UNIT: tl.constexpr
     GATED: tl.constexpr
@@ -96,6 +97,7 @@ def weight_arg(gpu: Gpu, weight: Weight) -> WeightArg:
         HAS_SUB_BLOCKS=tl.constexpr(format.has_sub_blocks),
         HAS_MINS=tl.constexpr(format.has_mins),
         IS_AFFINE=tl.constexpr(format is WeightFormat.INT4_AFFINE),
+        IS_MXFP4=tl.constexpr(format is WeightFormat.MXFP4),
         CODEBOOK=tl.constexpr(_CODEBOOKS.get(format, 0)),
         CODEBOOK_UNIT=tl.constexpr(format.codebook_unit),
         GATED=tl.constexpr(weight.gated),

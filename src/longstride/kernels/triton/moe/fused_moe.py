@@ -6,6 +6,7 @@ ranks, and then the shared expert, so a token's bits do not depend on the batch.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -21,6 +22,18 @@ from longstride.kernels.triton.tensors import empty_aligned, tile_offsets
 from longstride.kernels.weights import Weight
 
 
+class Projection(NamedTuple):
+    """One projection of a layer's routed experts, and of any shared expert."""
+
+    routed: ExpertGemm
+    shared: ExpertGemm | None
+
+
+def grouped_gemms(gpu: Gpu, routing: Routing, num_tokens: Tensor, gate_up: Projection, down: Projection) -> None:
+    grouped_gemm(gpu, routing, num_tokens, gate_up.routed, gate_up.shared)
+    grouped_gemm(gpu, routing, num_tokens, down.routed, down.shared, follows_grouped_gemm=True)
+
+
 def fused_moe(
     gpu: Gpu,
     x: Tensor,
@@ -31,22 +44,20 @@ def fused_moe(
     out: Tensor,
     *,
     add_residual: bool,
-    gemm: Callable[..., None] = grouped_gemm,
+    gemms: Callable[[Gpu, Routing, Tensor, Projection, Projection], None] = grouped_gemms,
 ) -> None:
     """Writes the layer's output to the float32 `out`, or adds it to the residual there.
 
-    The grouped GEMMs take the shared expert too, unless `shared` computes it. `gemm` does what `grouped_gemm` does.
+    The grouped GEMMs take the shared expert too, unless `shared` computes it. `gemms` does what `grouped_gemms` does.
     """
     M, hidden_size = out.shape
     shared_expert = None if shared else moe.shared_expert
     num_pairs = M * moe.router.top_k
     gate_up = _new_gemm(x, moe.gate_up, num_pairs)
     shared_gate_up = _new_gemm(x, shared_expert[0], M) if shared_expert else None
-    gemm(gpu, routing, num_tokens, gate_up, shared_gate_up)
-
     down = _new_gemm(gate_up.out, moe.down, num_pairs)
     shared_down = _new_gemm(shared_gate_up.out, shared_expert[1], M) if shared_expert and shared_gate_up else None
-    gemm(gpu, routing, num_tokens, down, shared_down, follows_grouped_gemm=True)
+    gemms(gpu, routing, num_tokens, Projection(gate_up, shared_gate_up), Projection(down, shared_down))
 
     block_m = gpu.block_size(1, interpreted=128)
     block_n = gpu.block_size(512, interpreted=128)

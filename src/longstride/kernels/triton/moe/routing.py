@@ -43,6 +43,7 @@ class Routing(NamedTuple):
     topk_weights: Tensor  # float32 [pairs]
     shared_weights: Tensor | None  # float32 [tokens]: the shared expert's weight
     expert_pairs: Tensor  # int32 [tokens, experts]: a column lists one expert's pairs in order, without padding tokens'
+    counters: Tensor  # int32 [2 + experts]: zeros, for a kernel that keeps track of its tiles
     expert_counts: Tensor | None  # the lists' lengths; without them a pair stays in its token's row, and gaps are -1
 
     @classmethod
@@ -53,6 +54,7 @@ class Routing(NamedTuple):
             topk_weights=torch.empty(num_pairs, dtype=torch.float32, device=device),
             shared_weights=torch.empty(max_tokens, dtype=torch.float32, device=device) if moe.shared_expert else None,
             expert_pairs=torch.empty(max_tokens, moe.gate_up.num_experts, dtype=torch.int32, device=device),
+            counters=torch.empty(2 + moe.gate_up.num_experts, dtype=torch.int32, device=device),
             expert_counts=None,
         )
 
@@ -76,6 +78,7 @@ def route(gpu: Gpu, logits: Tensor, moe: MoEWeights, num_tokens: Tensor, token_i
         topk_weights_ptr=routing.topk_weights,
         shared_weights_ptr=routing.shared_weights,
         expert_pairs_ptr=routing.expert_pairs,
+        counters_ptr=routing.counters,
         expert_scales_ptr=router.expert_scales,
         correction_bias_ptr=router.correction_bias,
         hash_table_ptr=router.hash_table,
@@ -130,6 +133,7 @@ def moe_route_kernel(
     topk_weights_ptr,
     shared_weights_ptr,
     expert_pairs_ptr,
+    counters_ptr,
     expert_scales_ptr,
     correction_bias_ptr,
     hash_table_ptr,
@@ -194,6 +198,9 @@ def moe_route_kernel(
         tl.store(log_ptr + pair_ids, offs_e, is_chosen)
     if shared_weights_ptr is not None:
         tl.store(shared_weights_ptr + offs_m, sigmoid(shared_logit) if HAS_SHARED_GATE else 1.0, mask_m)
+    if tl.program_id(0) == 0:
+        offs_counter = tl.arange(0, 4 * BLOCK_E)
+        tl.store(counters_ptr + offs_counter, 0, offs_counter < 2 + NUM_HELD)
 
 
 @device_function
