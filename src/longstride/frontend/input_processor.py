@@ -250,9 +250,10 @@ class InputProcessor:
         self, request: EngineRequest, params: SamplingParams, chat: ChatPrompt | None, *, stream: bool
     ) -> OutputState:
         if chat:
-            parser = OutputParser(
-                chat.reasoning_state, chat.tools, self._tool_format, self._output_format.reasoning_format
-            )
+            reasoning_format = self._output_format.reasoning_format
+            if has_structured_output(params):  # all that its grammar accepts is content
+                reasoning_format = dataclasses.replace(reasoning_format, special_tokens=())
+            parser = OutputParser(chat.reasoning_state, chat.tools, self._tool_format, reasoning_format)
         else:
             parser = OutputParser(ReasoningState.CLOSED, Tools(), TOOL_FORMATS["generic"])
 

@@ -232,16 +232,12 @@ class OutputState:
 
     def _count_reasoning_tokens(self) -> int:
         """Counts the tokens between the reasoning's markers."""
-        start_character = self._parser.reasoning_start
-        if start_character is None:
-            return 0
-        start = bisect_left(self._text_offsets, start_character)
-
-        end_character = self._parser.reasoning_end
-        if end_character is None:
-            return self.num_output_tokens - start
-        end = bisect_right(self._text_offsets, end_character) - 1
-        return max(0, end - start)
+        num_tokens = 0
+        for span in self._parser.reasoning_spans:
+            start = bisect_left(self._text_offsets, span.start)
+            end = self.num_output_tokens if span.end is None else bisect_right(self._text_offsets, span.end) - 1
+            num_tokens += max(0, end - start)
+        return num_tokens
 
 
 def take_deltas(states: Iterable[OutputState]) -> list[OutputDelta]:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from longstride.engine.protocol import ReasoningState
-from longstride.frontend.parsers.parts import Emit, PartKind
+from longstride.frontend.parsers.parts import SECTION_SEPARATOR, Emit, PartKind, ReasoningSpan
 from longstride.frontend.parsers.scanner import Parsing, Scanner, Sink
 from longstride.frontend.parsers.wrapped_arguments import ArgumentsUnwrapper
 from longstride.frontend.tokenization.markers import (
@@ -27,7 +27,6 @@ from longstride.frontend.tool_calling.tools import NAME_CHARACTERS, Tools
 _HEADER_OPENINGS = (HARMONY_START, HARMONY_CHANNEL, HARMONY_MESSAGE, "to=")
 _CHANNEL = re.compile(re.escape(HARMONY_CHANNEL) + r"\s*(\w*)")
 _RECIPIENT = re.compile(rf"\bto=(?!assistant\b)(?:functions\.)?({NAME_CHARACTERS.pattern})")
-_MESSAGE_SEPARATOR = "\n\n"
 
 
 class _Header(NamedTuple):
@@ -43,8 +42,7 @@ class HarmonyParser:
     """Emits the analysis channel as reasoning, and the final and commentary channels as content."""
 
     def __init__(self, scanner: Scanner, tools: Tools, emit: Emit) -> None:
-        self.start: int | None = None  # of the reasoning, in characters, once it is known
-        self.end: int | None = None
+        self.spans: list[ReasoningSpan] = []
         self.is_finished = False  # the last call has been made
 
         self._scanner = scanner
@@ -90,13 +88,12 @@ class HarmonyParser:
 
     def _read_reasoning(self) -> Parsing[None]:
         scanner = self._scanner
-        if self.start is None:
-            self.start = scanner.position
-        self.end = None
+        span = ReasoningSpan(start=scanner.position)
+        self.spans.append(span)
 
         marker = yield from scanner.take_until((HARMONY_END, HARMONY_CALL), self._new_writer("reasoning"))
         if marker:
-            self.end = scanner.position
+            span.end = scanner.position
             yield from scanner.take(marker)
 
     def _read_call(self, name: str) -> Parsing[None]:
@@ -134,7 +131,7 @@ class HarmonyParser:
         def write(text: str) -> None:
             nonlocal needs_separator
             if needs_separator:
-                self._emit(kind, _MESSAGE_SEPARATOR)
+                self._emit(kind, SECTION_SEPARATOR)
                 needs_separator = False
             self._kinds_written.add(kind)
             self._emit(kind, text)

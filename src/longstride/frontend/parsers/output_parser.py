@@ -2,10 +2,10 @@
 
 from longstride.engine.protocol import ReasoningState
 from longstride.frontend.parsers.harmony_parser import HarmonyParser
-from longstride.frontend.parsers.parts import Part, PartKind
+from longstride.frontend.parsers.parts import Part, PartKind, ReasoningSpan
 from longstride.frontend.parsers.reasoning_parser import CallBlock, ReasoningParser
 from longstride.frontend.parsers.scanner import Parsing, Scanner
-from longstride.frontend.parsers.tool_call_parser import ToolCallParser
+from longstride.frontend.parsers.tool_call_parser import Interruption, ToolCallParser
 from longstride.frontend.tool_calling.formats import ToolFormat
 from longstride.frontend.tool_calling.reasoning_formats import THINK_TAGS, ReasoningFormat
 from longstride.frontend.tool_calling.tools import Tools
@@ -23,7 +23,8 @@ class OutputParser:
     ) -> None:
         self.parts: list[Part] = []  # those parsed so far; the caller may take them away
         self.has_tool_call = False  # whether the output has a tool call
-        self.needs_markers = reasoning_state is not ReasoningState.CLOSED or bool(tools.allowed)
+        may_reason = reasoning_state is not ReasoningState.CLOSED or bool(reasoning_format.special_tokens)
+        self.needs_markers = may_reason or bool(tools.allowed)
 
         self._tools = tools
         self._scanner = Scanner()
@@ -35,7 +36,8 @@ class OutputParser:
             self._parsing = harmony_parser.parse(reasoning_state)
         else:
             self._reasoning_parser = ReasoningParser(self._scanner, tools, tool_format, reasoning_format, self._emit)
-            self._tool_call_parser = ToolCallParser(self._scanner, tools, tool_format, self._emit)
+            interruption = Interruption(reasoning_format.special_tokens, self._reasoning_parser.parse_interruption)
+            self._tool_call_parser = ToolCallParser(self._scanner, tools, tool_format, self._emit, interruption)
             self._parsing = self._parse(reasoning_state, self._reasoning_parser, self._tool_call_parser)
 
     @property
@@ -44,14 +46,9 @@ class OutputParser:
         return self._tool_call_parser.is_finished
 
     @property
-    def reasoning_start(self) -> int | None:
-        """The character at which the reasoning starts, once that is known."""
-        return self._reasoning_parser.start
-
-    @property
-    def reasoning_end(self) -> int | None:
-        """The character at which the reasoning's end marker starts, once that is known."""
-        return self._reasoning_parser.end
+    def reasoning_spans(self) -> list[ReasoningSpan]:
+        """Where the output has reasoned so far."""
+        return self._reasoning_parser.spans
 
     def add(self, text: str, *, is_last: bool = False, is_truncated: bool = False) -> None:
         """Parses the output's next chunk. An output is truncated if a limit ended it, and not the model."""

@@ -8,12 +8,22 @@ from typing import Literal, NamedTuple
 PartKind = Literal["reasoning", "text", "call", "arguments"]
 Emit = Callable[[PartKind, str], object]  # takes a parser's next part
 
+SECTION_SEPARATOR = "\n\n"  # between two sections of one kind that markers set apart in an output
+
 
 class Part(NamedTuple):
     """A stretch of an output. A "call" holds a tool's name, and the "arguments" after it join up to a JSON object."""
 
     kind: PartKind
     text: str
+
+
+@dataclass
+class ReasoningSpan:
+    """Where an output reasons, in characters: from after a start marker to before the end marker, once that is read."""
+
+    start: int
+    end: int | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from longstride.engine.protocol import ReasoningState
-from longstride.frontend.parsers.parts import Emit, Part, PartKind, tool_calls
+from longstride.frontend.parsers.parts import SECTION_SEPARATOR, Emit, Part, PartKind, ReasoningSpan, tool_calls
 from longstride.frontend.parsers.scanner import Parsing, Scanner
 from longstride.frontend.parsers.text_writer import TextWriter
 from longstride.frontend.parsers.tool_call_parser import ToolCallParser
@@ -26,19 +26,20 @@ class ReasoningParser:
     def __init__(
         self, scanner: Scanner, tools: Tools, tool_format: ToolFormat, reasoning_format: ReasoningFormat, emit: Emit
     ) -> None:
-        self.start: int | None = None  # in characters, once it is known
-        self.end: int | None = None
+        self.spans: list[ReasoningSpan] = []
         self.call_blocks: list[CallBlock] = []
 
         self._scanner = scanner
         self._tools = tools
         self._tool_format = tool_format
         self._format = reasoning_format
-        self._writer = TextWriter("reasoning", emit)
+        self._emit = emit
+        self._has_text = False
+        self._writer = TextWriter("reasoning", self._emit_reasoning)
         self._tool_call_parser = ToolCallParser(scanner, tools, tool_format, emit)
 
     def parse(self, reasoning_state: ReasoningState) -> Parsing[None]:
-        """Reads the reasoning, if the output has any, and leaves the scanner at the content."""
+        """Reads the reasoning that begins the output, if any does, and leaves the scanner at the content."""
         scanner = self._scanner
         if reasoning_state is ReasoningState.CLOSED:
             return
@@ -50,14 +51,37 @@ class ReasoningParser:
                 return
             yield from scanner.take("\n")
 
-        self.start = scanner.position
+        yield from self._read_span()
+        yield from scanner.take_whitespace()
+
+    def parse_interruption(self) -> Parsing[None]:
+        """Reads the reasoning that a special token opens inside the content. A token that opens none is dropped."""
+        scanner = self._scanner
+        if (yield from scanner.take(self._format.start_marker)):
+            yield from scanner.take("\n")
+            yield from self._read_span()
+        elif not scanner.take_unfinished(self._format.start_marker):
+            yield from scanner.take_first(*self._format.special_tokens)
+
+    def _read_span(self) -> Parsing[None]:
+        """Reads from after a start marker to after the end marker."""
+        scanner = self._scanner
+        span = ReasoningSpan(start=scanner.position)
+        self.spans.append(span)
+        if self._has_text:
+            self._writer.write(SECTION_SEPARATOR)
+
         is_closed = yield from self._read_to_end_marker()
         if is_closed:
-            self.end = scanner.position
+            span.end = scanner.position
+            self._writer.drop_whitespace()
             yield from scanner.take(self._format.end_marker)
-            yield from scanner.take_whitespace()
         elif not self.call_blocks:
             self._writer.flush()
+
+    def _emit_reasoning(self, kind: PartKind, text: str) -> None:
+        self._has_text = True
+        self._emit(kind, text)
 
     def _read_to_end_marker(self) -> Parsing[bool]:
         """Reads up to the end marker. Returns False if the output ends first."""

@@ -4,6 +4,8 @@ Where vLLM has a `tool_parser` for each family, this one parser follows a format
 """
 
 import re
+from collections.abc import Callable
+from typing import NamedTuple
 
 from longstride.frontend.parsers.dsml_calls import parse_dsml_call
 from longstride.frontend.parsers.gemma_calls import parse_gemma_call
@@ -20,10 +22,24 @@ from longstride.frontend.tool_calling.tools import Tools
 _STRAY_CLOSERS = re.compile(r"(?:[\s\]};,]|</[^<>]*>)*")
 
 
+class Interruption(NamedTuple):
+    """The markers at which another parser takes over from the content's text, and that parser's step."""
+
+    markers: tuple[str, ...]
+    parse: Callable[[], Parsing[None]]
+
+
 class ToolCallParser:
     """Emits an output's content as text and tool calls. A *block* is the calls between one pair of markers."""
 
-    def __init__(self, scanner: Scanner, tools: Tools, tool_format: ToolFormat, emit: Emit) -> None:
+    def __init__(
+        self,
+        scanner: Scanner,
+        tools: Tools,
+        tool_format: ToolFormat,
+        emit: Emit,
+        interruption: Interruption | None = None,
+    ) -> None:
         self.is_finished = False  # the last call has been made, and nothing may follow it
         self.start_markers = tool_format.start_markers if tools.allowed else ()
 
@@ -31,12 +47,13 @@ class ToolCallParser:
         self._tools = tools
         self._format = tool_format
         self._emit = emit
+        self._interruption = interruption
         self._writer = TextWriter("text", emit, holds_whitespace=bool(tools.allowed))
 
     def parse(self) -> Parsing[None]:
         """Reads from the scanner's position to the end of the output, or to its last call."""
         if not self._tools.allowed:
-            yield from self._scanner.take_until((), self._writer.write)
+            yield from self._read_text_until(())
             return
 
         has_call = yield from self._read_leading_call()
@@ -72,6 +89,16 @@ class ToolCallParser:
                 syntax = yield from self._peek_syntax()
         yield from scanner.take(tool_format.end_marker)
 
+    def _read_text_until(self, markers: tuple[str, ...]) -> Parsing[str | None]:
+        """Emits text, less any interruptions. Returns the marker that comes next, or None if the output ends first."""
+        interruption = self._interruption
+        all_markers = (*markers, *interruption.markers) if interruption else markers
+        while True:
+            found = yield from self._scanner.take_until(all_markers, self._writer.write)
+            if interruption is None or found not in interruption.markers:
+                return found
+            yield from interruption.parse()
+
     def _read_leading_call(self) -> Parsing[bool]:
         """Reads a call that begins the content without a marker. JSON that names no allowed tool is text."""
         scanner = self._scanner
@@ -98,7 +125,7 @@ class ToolCallParser:
         openings = (unmarked_call.before_name,) if unmarked_call else ()
 
         while True:
-            found = yield from scanner.take_until((*markers, *openings), self._writer.write)
+            found = yield from self._read_text_until((*markers, *openings))
             if found is None:
                 return False
 

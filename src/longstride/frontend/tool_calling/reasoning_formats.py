@@ -13,11 +13,21 @@ class ReasoningFormat:
     end_marker: str
     turn_opening: str = ""  # an output can open its reasoning only after a prompt that ends so
     efforts: tuple[str, ...] = ()  # all that the model knows, if its template accepts any
+    # The special tokens of the two markers, which are never content. With them, reasoning may begin again anywhere.
+    special_tokens: tuple[str, ...] = ()
 
 
 THINK_TAGS = ReasoningFormat(markers.THINK, markers.END_THINK)
-MISTRAL_THINK_TAGS = ReasoningFormat(markers.MISTRAL_THINK, markers.MISTRAL_END_THINK)
-GEMMA_THOUGHT = ReasoningFormat(f"{markers.GEMMA_CHANNEL}thought", markers.GEMMA_END_CHANNEL)
+MISTRAL_THINK_TAGS = ReasoningFormat(
+    start_marker=markers.MISTRAL_THINK,
+    end_marker=markers.MISTRAL_END_THINK,
+    special_tokens=(markers.MISTRAL_THINK, markers.MISTRAL_END_THINK),
+)
+GEMMA_THOUGHT = ReasoningFormat(
+    start_marker=f"{markers.GEMMA_CHANNEL}thought",
+    end_marker=markers.GEMMA_END_CHANNEL,
+    special_tokens=(markers.GEMMA_CHANNEL, markers.GEMMA_END_CHANNEL),
+)
 TAGGED_FORMATS = (THINK_TAGS, GEMMA_THOUGHT, MISTRAL_THINK_TAGS)  # those that only set a stretch of text off
 
 HARMONY_ANALYSIS = ReasoningFormat(
