@@ -45,11 +45,18 @@ TEMPLATES = {
     "mistral": """{{ tools | tojson }}{% for m in messages %}{{ m.content }}{{ m.tool_call_id }}
 {%- for call in m.tool_calls %}
     {%- if call.id | length != 9 %}{{ raise_exception('an id of another length') }}{% endif -%}
-    [TOOL_CALLS]{{ call.id }}
+    [TOOL_CALLS]{{ call.function.name }} {{ call.id }}
 {%- endfor %}{% endfor %}""",
 }
 TEMPLATES["nemotron"] = "{{ tools | tojson }}{# <TOOLCALL> #}{% for m in messages %}{{ m.content }}{% endfor %}"
-TEMPLATES["mistral_named"] = TEMPLATES["mistral"] + "{# [ARGS] [THINK] #}"
+# As in Mistral Small 3.2's, calls hide a message's text. As in Ministral 3's, reasoning is a part of the content.
+TEMPLATES["mistral_named"] = """{{ tools | tojson }}{% for m in messages %}
+{%- for call in m.tool_calls %}[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.id }}
+{%- else %}
+    {%- if m.role == 'assistant' and not m.content %}{{ raise_exception('an empty reply') }}
+    {%- elif m.content is string %}{{ m.content }}
+    {%- else %}[THINK]{{ m.content[0].thinking }}[/THINK]{{ m.content[1].text }}{% endif %}
+{%- endfor %}{{ m.tool_call_id }}{% endfor %}"""
 
 
 class Family:

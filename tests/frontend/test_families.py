@@ -2,13 +2,17 @@
 
 import json
 import random
+from unittest.mock import Mock
 
 import pytest
 
+from longstride.config.sampling_params import SamplingParams
 from longstride.engine.protocol import ReasoningState
+from longstride.frontend.output_state import OutputState
+from longstride.frontend.tokenization.detokenizer import Detokenizer
 from longstride.frontend.tool_calling.tools import read_tools
 from tests.frontend.agents import EOS, allows_token, tool
-from tests.frontend.families import QUESTION, TEMPLATES, Family
+from tests.frontend.families import NO_TOOLS, QUESTION, TEMPLATES, Family
 from tests.frontend.grammar.harness import STRICT_TOOL, Trip, accepts, allowed_tokens, next_bitmask
 from tests.frontend.parsers.harness import Parsed
 
@@ -27,6 +31,7 @@ ANALYSIS = "<|channel|>analysis<|message|>"
 FINAL = "<|channel|>final<|message|>"
 CALL_F = "<|channel|>commentary to=functions.f <|constrain|>json<|message|>"
 Q = '<|"|>'
+THOUGHT = "<|channel>thought\n"
 
 
 @pytest.fixture(scope="module")
@@ -175,7 +180,7 @@ def test_gemma_shows_the_text_beside_the_open_turns_calls_as_reasoning(families)
     assert text.index("()Wait.<|tool_call>") < text.index("(Wait.)<|tool_call>")
 
 
-def test_gemma_reasons_in_its_thought_channel_only_if_the_prompt_leaves_it_open(families):
+def test_gemma_begins_in_its_thought_channel_only_if_the_prompt_leaves_it_open(families):
     family = families["gemma4"]
     assert family.render().reasoning_state is ReasoningState.CLOSED
 
@@ -183,6 +188,39 @@ def test_gemma_reasons_in_its_thought_channel_only_if_the_prompt_leaves_it_open(
     output = f"<|channel>thought\nHm.\n<channel|>Wait.{gemma_call('{}')}{gemma_call('{}', 'g')}"
     assert family.parse(output, prompt) == Parsed("Hm.", "Wait.", [("f", "{}"), ("g", "{}")])
     assert family.allows("<|channel>thought\nHm.<channel|>12", family.render(enable_thinking=True), regex="[0-9]+")
+
+
+@pytest.mark.parametrize("enable_thinking", [False, True])
+@pytest.mark.parametrize(
+    ("output", "expected"),
+    [
+        (f"{THOUGHT}<channel|>Yes.", Parsed("", "Yes.")),
+        (f"{THOUGHT}A\n<channel|>It is{THOUGHT}B\n<channel|> so.{THOUGHT}C", Parsed("A\n\nB\n\nC", "It is so.")),
+        ("<channel|>A thought<|channel> <.<|channel>thou", Parsed("", "A thought <.")),
+    ],
+)
+def test_gemma_may_reopen_its_thought_channel_anywhere(families, enable_thinking, output, expected):
+    family = families["gemma4"]
+    for tools in (NO_TOOLS, TOOLS):
+        assert family.parse(output, family.render(tools=tools, enable_thinking=enable_thinking)) == expected
+
+
+def test_gemma_may_reason_between_its_calls(families):
+    family = families["gemma4"]
+    output = f"{gemma_call('{}')}{THOUGHT}Hm.<channel|>{gemma_call('{}', 'g')}"
+    assert family.parse(output, family.render(tools=TOOLS)) == Parsed("Hm.", "", [("f", "{}"), ("g", "{}")])
+
+
+def test_a_reopened_thought_survives_detokenizing_and_only_its_tokens_count_as_reasoning(families):
+    family = families["gemma4"]
+    parser = family.new_parser(family.render())
+    detokenizer = Detokenizer(family.tokenizer, keep_markers=parser.needs_markers)
+    state = OutputState(Mock(prompt_token_ids=[1]), SamplingParams(), detokenizer, parser, stream=False)
+    for token in family.encode(f"{THOUGHT}AB<channel|>Yes{THOUGHT}C<channel|>."):
+        state._add_token(token, engine_reason=None)
+
+    delta = state.take_delta()
+    assert (delta.reasoning, delta.text, delta.num_reasoning_tokens) == ("AB\n\nC", "Yes.", 3)
 
 
 @pytest.mark.parametrize(
@@ -215,9 +253,39 @@ def test_mistral_calls_are_parsed_and_their_ids_get_nine_characters(families, na
     history = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": call["id"]}]
     prompt = family.render([*QUESTION, *history], TOOLS)
 
-    ids = family.text(prompt.token_ids).rpartition("[TOOL_CALLS]")[2]
+    ids = family.text(prompt.token_ids)[-18:]
     assert ids[:9] == ids[9:]
     assert family.parse(f"Wait.{output}", prompt) == Parsed("", "Wait.", [("f", '{"count": 1}'), ("g", "{}")])
+
+
+@pytest.mark.parametrize("name", ["mistral", "mistral_named"])
+def test_the_text_beside_mistral_calls_comes_once_before_them_and_stays_text(families, name):
+    family = families[name]
+    calls = [{"id": "a1b2c3d4e", "function": {"name": tool_name}} for tool_name in "fg"]
+    history = [{"role": "assistant", "content": text, "tool_calls": calls} for text in ("One[TOOL_CALLS].", "", "Two.")]
+    prompt = family.render([*QUESTION, *history])
+
+    shown = family.render([*QUESTION, history[1]]).text.partition("Hi")[2]
+    assert shown.startswith("[TOOL_CALLS]f")
+    assert prompt.text.endswith(f"HiOne[TOOL_CALLS].{shown}{shown}Two.{shown}")
+    assert prompt.token_ids.count(*family.encode("[TOOL_CALLS]")) == 6
+
+
+def test_ministral_shows_the_thinking_of_the_system_message_and_of_earlier_turns(families):
+    family = families["mistral_named"]
+    system = {"role": "system", "content": ["Do so:", {"type": "thinking", "thinking": "[/THINK]"}, "Then answer."]}
+    assistant = {"role": "assistant", "content": "Yes.", "reasoning_content": "Hm."}
+    prompt = family.render([system, *QUESTION, assistant, *QUESTION])
+
+    assert prompt.text.endswith("Do so:[THINK][/THINK][/THINK]Then answer.Hi[THINK]Hm.[/THINK]Yes.Hi")
+    assert prompt.token_ids.count(*family.encode("[/THINK]")) == 2  # the one that was typed is text
+    assert family.parse("So[THINK]Hm.[/THINK] yes.", prompt) == Parsed("Hm.", "So yes.")
+
+
+def test_an_empty_reply_is_blank_where_the_template_refuses_it(families):
+    messages = [*QUESTION, {"role": "assistant", "content": ""}, *QUESTION]
+    assert families["mistral_named"].render(messages).text.endswith("Hi Hi")
+    assert families["mistral"].render(messages).text.endswith("HiHi")
 
 
 def test_nemotron_calls_are_a_list_between_tags(families):

@@ -93,6 +93,15 @@ def alternate_turns(messages: list[Message]) -> list[Message]:
     return [_join_messages(turn) for turn in turns]
 
 
+def fill_empty_replies(messages: list[Message]) -> list[Message]:
+    """Makes an empty reply blank, for a template that would refuse every later turn. A last one may be continued."""
+    filled = []
+    for message in messages[:-1]:
+        is_empty_reply = message["role"] == "assistant" and _is_turn(message) and not message["content"]
+        filled.append(message | {"content": " "} if is_empty_reply else message)
+    return [*filled, messages[-1]]
+
+
 def _is_turn(message: Message) -> bool:
     return message["role"] in ("user", "assistant") and "tool_calls" not in message
 

@@ -7,18 +7,21 @@ from typing import TYPE_CHECKING, Any
 
 from longstride.config.options import EngineOptions
 from longstride.errors import RequestError
+from longstride.frontend.chat.call_texts import CallTexts
 from longstride.frontend.chat.chat_images import ChatImages
 from longstride.frontend.chat.control_tokens import find_control_tokens, find_tool_result_tokens
 from longstride.frontend.chat.documents import has_text, inline_documents, normalize_documents
 from longstride.frontend.chat.messages import Message, normalize_messages
 from longstride.frontend.chat.reasoning_effort import with_nearest_effort
 from longstride.frontend.chat.request import Chat, ChatPrompt, with_enable_thinking
+from longstride.frontend.chat.system_thinking import mark_system_thinking, write_thinking_markers
 from longstride.frontend.chat.template import ChatTemplate
 from longstride.frontend.chat.tool_prompt import adapt_tool_history, adapt_tools, inline_tools
 from longstride.frontend.images.prompt import PromptImages
 from longstride.frontend.parsers.output_format import OutputFormat
 from longstride.frontend.tokenization.escaping import Escaper, unescape
 from longstride.frontend.tokenization.tokenizer import Tokenizer
+from longstride.frontend.tool_calling.formats import TOOL_FORMATS
 
 if TYPE_CHECKING:
     from longstride.frontend.images.processor import ImageProcessor
@@ -70,12 +73,18 @@ class ChatRenderer:
             variables["tools"] = None
             messages = inline_tools(messages, tools)
 
+        call_texts = CallTexts()
+        if self._drops_text_beside_calls:
+            messages = [call_texts.take_from(message) for message in messages]
+
         prompt = self.template.render_normalized(
             messages,
             variables,
             continue_final_message=chat.continue_final_message,
             image_placeholder=images.placeholder if images else None,
         )
+        prompt = call_texts.put_into(prompt, self._call_marker)
+        prompt = write_thinking_markers(prompt, self.output_format.reasoning_format)
         prompt = self._tool_result_escaper.keep_needed_escapes(prompt)
         token_ids = self.tokenizer.encode_escaped(prompt, context_length)
         if images and image_inputs:
@@ -88,10 +97,13 @@ class ChatRenderer:
 
     def _normalize(self, chat: Chat, images: PromptImages | None) -> list[Message]:
         """Returns messages whose contents are strings, with a mark for each image that it has added to `images`."""
+        given = (
+            mark_system_thinking(chat.messages) if self.output_format.reasoning_format.special_tokens else chat.messages
+        )
         if images is None:
-            return normalize_messages(chat.messages, self.template.part_separator)
+            return normalize_messages(given, self.template.part_separator)
         chat_images = ChatImages(images, self.options.max_images)
-        messages = normalize_messages(chat.messages, self.template.part_separator, chat_images.mark)
+        messages = normalize_messages(given, self.template.part_separator, chat_images.mark)
         return chat_images.load(messages)
 
     def _escape_message(self, message: Message) -> Message:
@@ -114,6 +126,14 @@ class ChatRenderer:
         if known_efforts and variables.get("reasoning_effort") is not None:
             return with_nearest_effort(variables, known_efforts)
         return variables
+
+    @property
+    def _call_marker(self) -> str:
+        return TOOL_FORMATS[self.output_format.tool_format_name].start_marker
+
+    @cached_property
+    def _drops_text_beside_calls(self) -> bool:
+        return self.template.drops_text_beside_calls(self._call_marker)
 
     @cached_property
     def _control_tokens(self) -> set[str]:

@@ -19,6 +19,7 @@ from longstride.frontend.chat.messages import (
     Message,
     alternate_turns,
     ensure_user_message,
+    fill_empty_replies,
     merge_system_messages,
     move_system_message,
     normalize_messages,
@@ -117,6 +118,15 @@ class ChatTemplate:
         prompt = self._probe(self._compiled, ["user"], {"documents": [document]})
         return prompt is not None and document["text"] in prompt
 
+    def drops_text_beside_calls(self, start_marker: str) -> bool:
+        """Says whether an assistant's calls reach the prompt after this marker, but without the message's content."""
+        function = {"name": "probed_tool", "arguments": {}}
+        call = {"id": "123456789", "type": "function", "function": function}  # Mistral's templates want nine characters
+        text = _probe_text("assistant")
+        prompt = self._probe_content("assistant", text, tool_calls=[call])
+        _, _, calls = prompt.partition(start_marker)
+        return "probed_tool" in calls and text not in prompt
+
     def literals(self) -> set[str]:
         """Returns the texts that the template itself spells."""
         literals = {node.data for node in self._syntax_tree.find_all(nodes.TemplateData)}
@@ -185,7 +195,9 @@ class ChatTemplate:
             messages = move_system_message(messages, to_last_user=False)
         elif self._drops_system_message_after_a_reply and messages[-1]["role"] != "user":
             messages = move_system_message(messages, to_last_user=True)
-        return alternate_turns(messages) if self._needs_alternating_turns else messages
+        if self._needs_alternating_turns:
+            messages = alternate_turns(messages)
+        return fill_empty_replies(messages) if self._refuses_empty_reply else messages
 
     def _show_images(self, message: Message, placeholder: str) -> Message:
         """Leaves an image to the template if it writes one for this role, and otherwise writes it into the text."""
@@ -217,6 +229,8 @@ class ChatTemplate:
         return prompt[: prompt.index(sentinel)]
 
     def _render(self, template: jinja2.Template, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        if self._needs_thinking_parts:
+            messages = [_with_thinking_part(message) for message in messages]
         if self._needs_content_parts:
             messages = [_with_content_parts(message) for message in messages]
         return self._run(template, messages, variables)
@@ -242,9 +256,19 @@ class ChatTemplate:
             return False
         return text in self._probe_content("user", split_at_marks(text))
 
-    def _probe_content(self, role: str, content: object) -> str:
-        """Returns the prompt of a chat that ends in this content, or "" if the template refuses it."""
-        messages: list[Message] = [{"role": role, "content": content}]
+    @cached_property
+    def _needs_thinking_parts(self) -> bool:
+        """Ministral 3's template reads earlier reasoning only from a part of the content."""
+        thought = _probe_text("thought") + "\n."  # a template that prints the list itself escapes the newline
+        text = _probe_text("assistant")
+        if thought in self._probe_content("assistant", text, reasoning_content=thought):
+            return False
+        message = _with_thinking_part({"role": "assistant", "content": text, "reasoning_content": thought})
+        return thought in self._probe_content("assistant", message["content"])
+
+    def _probe_content(self, role: str, content: object, **fields: object) -> str:
+        """Returns the prompt of a chat that ends in a message with this content, or "" if the template refuses it."""
+        messages: list[Message] = [{"role": role, "content": content, **fields}]
         if role != "user":
             messages.insert(0, {"role": "user", "content": _probe_text("user")})
         try:
@@ -267,6 +291,10 @@ class ChatTemplate:
     @cached_property
     def _refuses_system_message(self) -> bool:
         return self._shows_last_message(["user"]) and self._probe(self._compiled, ["system", "user"]) is None
+
+    @cached_property
+    def _refuses_empty_reply(self) -> bool:
+        return bool(self._probe_content("assistant", " ")) and not self._probe_content("assistant", "")
 
     @cached_property
     def _drops_system_message_after_a_reply(self) -> bool:
@@ -322,6 +350,13 @@ def _with_content_parts(message: Message) -> Message:
     if not isinstance(message["content"], str):
         return message
     return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _with_thinking_part(message: Message) -> Message:
+    if message["role"] != "assistant" or not message.get("reasoning_content"):
+        return message
+    thinking = {"type": "thinking", "thinking": message["reasoning_content"]}
+    return message | {"content": [thinking, {"type": "text", "text": message["content"]}]}
 
 
 def _probe_text(speaker: str) -> str:
