@@ -148,6 +148,21 @@ def test_a_tools_image_reaches_the_engine_through_each_api(server, requests):
     assert [[image.pixels for image in request.images] for request in requests] == [[PICTURE.tobytes()]] * 3
 
 
+def test_a_documents_image_and_a_computers_screenshot_reach_the_engine(server, requests):
+    document = {"type": "document", "source": {"type": "content", "content": [text(), IMAGE_BLOCK, text()]}}
+    for block in (document, {"type": "tool_result", "tool_use_id": "a", "content": [document]}):
+        post(server, "/v1/messages", messages=[user(block)], max_tokens=1)
+    screenshot = {"type": "computer_screenshot", "image_url": data_url(PICTURE)}
+    output = {"type": "computer_call_output", "call_id": "a", "output": screenshot, "status": "completed"}
+    post(server, "/v1/responses", input=[output], max_output_tokens=1)
+
+    assert [[image.pixels for image in request.images] for request in requests] == [[PICTURE.tobytes()]] * 3
+    prompts = [b"".join(map(server.front_end.tokenizer.token_bytes, each.prompt_token_ids)) for each in requests]
+    assert b"<document>\nfox\n<|vision_start|>" in prompts[0]
+    assert b"<|vision_end|>\nfox\n</document>" in prompts[1]
+    assert b'<|vision_end|>{"status": "completed"}' in prompts[2]
+
+
 def test_each_prompt_of_a_batch_has_its_own_images(server, requests):
     image_data = [data_url(PICTURE), None, [data_url(OTHER_PICTURE), data_url(PICTURE)]]
     texts = [RAW_PROMPT, "fox", RAW_PROMPT * 2]

@@ -1,10 +1,11 @@
 """Converts Anthropic's messages and content blocks to messages of OpenAI's chat API, which the front end renders."""
 
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
 from longstride.errors import RequestError
-from longstride.frontend.chat.content_parts import ContentPart, input_parts, text_parts
+from longstride.frontend.chat.content_parts import ContentPart, ImagePart, input_parts, text_parts
 from longstride.frontend.schemas.json_values import plain_json
 from longstride.server.anthropic.signatures import read_thinking
 from longstride.server.common.encoding import Json
@@ -80,7 +81,7 @@ def _find_last_compaction(blocks: list[Any]) -> int | None:
 def _convert_input_message(role: str, blocks: list[Any], where: str) -> list[Json]:
     """Converts a user or system message. Its tool results become messages of their own, before its text."""
     tool_messages = [_convert_tool_result(block, where) for block in blocks if _is_tool_result(block)]
-    parts = [_convert_block(block, where) for block in blocks if not _is_tool_result(block)]
+    parts = _convert_blocks([block for block in blocks if not _is_tool_result(block)], where)
     content = input_parts(parts, f"{where}.content")
 
     if tool_messages:
@@ -121,7 +122,7 @@ def _join_assistant_blocks(blocks: list[Any], where: str) -> Json:
             case {"type": "tool_use" | "server_tool_use" | "mcp_tool_use", "name": str()}:
                 tool_calls.append(_convert_tool_use(block, where))
             case _:
-                parts.append(_convert_block(block, where))
+                parts += _convert_blocks([block], where)
 
     return {
         "role": "assistant",
@@ -147,7 +148,7 @@ def _convert_tool_result(block: Json, message_where: str) -> Json:
     if is_hosted:
         content = render_tool_record(content)
     elif isinstance(content, list):
-        content = [_convert_block(part, where) for part in content]
+        content = _convert_blocks(content, where)
     parts = input_parts(content, where, is_tool_result=True)
 
     status = block.get("status")
@@ -167,18 +168,28 @@ def _convert_tool_result(block: Json, message_where: str) -> Json:
     }
 
 
-def _convert_block(block: Any, where: str) -> object:
+def _convert_blocks(blocks: list[Any], where: str) -> list[object]:
+    """Returns the content parts of these blocks. A document that holds images becomes several."""
+    parts: list[object] = []
+    for block in blocks:
+        match block:
+            case {
+                "type": "document",
+                "source": {"type": "text", "data": content} | {"type": "content", "content": content},
+            }:
+                contents = input_parts(content, f"a document in {where}")
+                parts += _render_tagged(block, contents, header_fields=("title", "context"))
+            case {"type": "search_result", "content": content}:
+                texts = text_parts(content, f"a search_result in {where}")
+                parts += _render_tagged(block, texts, header_fields=("source", "title"))
+            case _:
+                parts.append(_convert_block(block))
+    return parts
+
+
+def _convert_block(block: Any) -> object:
     """Returns the text of a block that only Anthropic's API has. Any other block is returned as it is."""
     match block:
-        case {
-            "type": "document",
-            "source": {"type": "text", "data": content} | {"type": "content", "content": content},
-        }:
-            texts = text_parts(content, f"a document in {where}")
-            return _render_tagged(block, texts, header_fields=("title", "context"))
-        case {"type": "search_result", "content": content}:
-            texts = text_parts(content, f"a search_result in {where}")
-            return _render_tagged(block, texts, header_fields=("source", "title"))
         case {"type": "tool_reference", "tool_name": str(name)}:
             return f"{name}\n"
         case {"type": "tool_addition", "tool": {"name": str(name)}}:
@@ -192,13 +203,17 @@ def _convert_block(block: Any, where: str) -> object:
     return block
 
 
-def _render_tagged(block: Json, texts: list[str], *, header_fields: tuple[str, ...]) -> str:
-    """Returns a block's header fields and texts, between tags that are named for its type."""
+def _render_tagged(block: Json, contents: Sequence[ContentPart], *, header_fields: tuple[str, ...]) -> list[object]:
+    """Returns a block's header fields and contents, one a line, between tags that are named for its type."""
     tag = block["type"]
-    lines = [f"<{tag}>"]
-    for name in header_fields:
-        if block.get(name):
-            lines.append(f"{name}: {block[name]}")
-    lines += texts
-    lines.append(f"</{tag}>\n")
-    return "\n".join(lines)
+    header = [f"{name}: {block[name]}" for name in header_fields if block.get(name)]
+
+    parts: list[object] = []
+    text = f"<{tag}>\n"
+    for line in [*header, *contents]:
+        if isinstance(line, ImagePart):
+            parts += [text, line.fields]
+            text = "\n"
+        else:
+            text += f"{line}\n"
+    return [*parts, f"{text}</{tag}>\n"]

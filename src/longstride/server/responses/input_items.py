@@ -63,7 +63,7 @@ def _convert_item(item: Json, where: str) -> list[Json]:
             return [{"role": "system", "content": f"The current time is {item.get('current_time')}."}]
 
     if item_type.endswith(_BUILT_IN_TOOL_SUFFIXES):
-        return _convert_built_in_tool_item(item_type, item)
+        return _convert_built_in_tool_item(item_type, item, where)
     return []  # it adds tools, sets the effort, or is harmless
 
 
@@ -102,7 +102,7 @@ def _render_found_tools(item: Json) -> str:
     return render_tool_record({"tools": names})
 
 
-def _convert_built_in_tool_item(item_type: str, item: Json) -> list[Json]:
+def _convert_built_in_tool_item(item_type: str, item: Json, where: str) -> list[Json]:
     """Shows what a built-in tool did as a call, a result, or both."""
     call_id = item.get("call_id") or item.get("id")
     fields = {}
@@ -111,7 +111,7 @@ def _convert_built_in_tool_item(item_type: str, item: Json) -> list[Json]:
             fields[key] = value
 
     if item_type.endswith("_output"):
-        return [_build_tool_message(call_id, render_tool_record(fields))]
+        return [_build_tool_message(call_id, _convert_built_in_output(fields, where))]
 
     arguments = {key: fields[key] for key in fields if key not in _RESULT_FIELDS}
     call_message = _build_call_message(
@@ -127,6 +127,15 @@ def _convert_built_in_tool_item(item_type: str, item: Json) -> list[Json]:
     if item_type == "image_generation_call" and "result" in result:
         result["result"] = {"type": "image"}  # a note then replaces its base64
     return [call_message, _build_tool_message(call_id, render_tool_record(result))]
+
+
+def _convert_built_in_output(fields: Json, where: str) -> list[ContentPart]:
+    """Returns an output's fields as text, except for a screenshot, which stays an image."""
+    match fields:
+        case {"output": {"type": "computer_screenshot" | "input_image"} as screenshot, **other_fields}:
+            record = render_tool_record(other_fields) if other_fields else ""
+            return input_parts([screenshot, record], f"{where}.output", is_tool_result=True)
+    return [render_tool_record(fields)]
 
 
 def _build_call_message(call_id: object, name: str, arguments: object) -> Json:
