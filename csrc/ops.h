@@ -56,8 +56,8 @@ using lora_linear = void(Worker&, const Tensor& x, const RMSNorm&, const Weight&
 using rope_cos_sin = void(Worker&, const float* inv_freq, float scale, const Layout&, const Tensor& out);
 using rope = void(Worker&, const Tensor& q, const RMSNorm&, const Tensor& cos_sin, const Layout&, const Tensor& out);
 using rope_and_cache = void(Worker&, const Tensor& q, const Tensor& k, const Tensor& v, const RMSNorm& q_norm,
-                            const RMSNorm& k_norm, const RMSNorm& v_norm, const Tensor& cos_sin, const KVCache&,
-                            const Layout&, const Tensor& out);
+                            const RMSNorm& k_norm, const RMSNorm& v_norm, const QueryScaling&, const Tensor& cos_sin,
+                            const KVCache&, const Layout&, const Tensor& out);
 using paged_attention = void(Worker&, const Tensor& q, const Tensor& gate, const float* sinks, const KVCache&,
                              float scale, const AttentionMask&, const Layout&, const Tensor& out, const Tensor& lse);
 using merge_attention_states = void(Worker&, const Tensor& partials, const Tensor& lse, const Tensor& gate,

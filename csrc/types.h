@@ -173,6 +173,11 @@ struct AttentionMask {
   Size sliding_window;  // 0: none
 };
 
+struct QueryScaling {
+  float beta;  // 0: none
+  Size period;
+};
+
 struct KVCache {
   std::byte *keys, *values;
   const std::int32_t* page_table;  // null: that of the sequences

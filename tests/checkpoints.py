@@ -61,6 +61,17 @@ _GRANITE = {
     "residual_multiplier": 0.6,
     "logits_scaling": 2.0,
 }
+_MINISTRAL3 = {
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 500.0,
+        "factor": 64.0,
+        "original_max_position_embeddings": 16,
+        "mscale": 1.0,
+        "mscale_all_dim": 0.5,
+        "llama_4_scaling_beta": 0.25,
+    },
+}
 _GPT_OSS = {
     "num_local_experts": 6,
     "num_experts_per_tok": 2,
@@ -130,6 +141,7 @@ _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 
 FAMILIES = {
     "llama": ("Llama", {}),
     "mistral": ("Mistral", {"sliding_window": 40}),
+    "ministral3": ("Ministral3", _MINISTRAL3),
     "gpt_oss": ("GptOss", _GPT_OSS),
     "gemma4": ("Gemma4", _GEMMA4),
     "gemma4_moe": ("Gemma4", _GEMMA4_MOE),

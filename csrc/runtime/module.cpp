@@ -154,6 +154,7 @@ void bind_structs(nb::module_& module) {
        FIELD(num_parts), FIELD(max_rank), FIELD(format));
 
   BIND(AttentionMask, FIELD(causal), FIELD(sliding_window));
+  BIND(QueryScaling, FIELD(beta), FIELD(period));
   BIND(KVCache, FIELD(keys), FIELD(values), FIELD(page_table), FIELD(num_pages), FIELD(num_kv_heads), FIELD(format),
        FIELD(k_scale), FIELD(v_scale));
 
@@ -230,8 +231,8 @@ void bind_program(nb::module_& module) {
 
   BIND(rope_cos_sin, "inv_freq"_a, "scale"_a, "layout"_a, "out"_a);
   BIND(rope, "q"_a, "norm"_a, "cos_sin"_a, "layout"_a, "out"_a);
-  BIND(rope_and_cache, "q"_a, "k"_a, "v"_a, "q_norm"_a, "k_norm"_a, "v_norm"_a, "cos_sin"_a, "kv_cache"_a, "layout"_a,
-       "out"_a);
+  BIND(rope_and_cache, "q"_a, "k"_a, "v"_a, "q_norm"_a, "k_norm"_a, "v_norm"_a, "query_scaling"_a, "cos_sin"_a,
+       "kv_cache"_a, "layout"_a, "out"_a);
   BIND(paged_attention, "q"_a, "gate"_a, "sinks"_a, "kv_cache"_a, "scale"_a, "mask"_a, "layout"_a, "out"_a, "lse"_a);
   BIND(merge_attention_states, "partials"_a, "lse"_a, "gate"_a, "num_tokens"_a, "out"_a);
 

@@ -29,6 +29,7 @@ SHAPES = {
     "llama3-rope": ("llama", {"rope_parameters": LLAMA3_ROPE}),
     "mistral": ("mistral", {"num_attention_heads": 6, "hidden_size": 40}),
     "mistral-no-window": ("mistral", {"sliding_window": None, "head_dim": 48, "num_key_value_heads": 1}),
+    "ministral-3": ("ministral3", {"head_dim": 48, "num_attention_heads": 6, "tie_word_embeddings": True}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "sliding_window": 5, "num_key_value_heads": 1}),
     "qwen2-sliding": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "gpt-oss": ("gpt_oss", {}),

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from tests.checkpoint.helpers import assert_refused, edit_tensors
+from tests.checkpoint.quantization.writers import matching, quantize_folder, static_fp8
 from tests.checkpoints import edit_json, save_random, text_values, write_checkpoint
 from tests.engines import generate, logprob_errors, new_engine, random_prompt
 from tests.models.test_against_transformers import FLOAT32_TOLERANCE, WITH_LOGPROBS
@@ -15,8 +16,8 @@ PIXTRAL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "
 MOE_AND_PLE_KEYS = ("enable_moe_block", "experts", "moe_intermediate_size", "per_layer_input")
 
 
-def mistral_small():
-    _, values = text_values("mistral", {"model_type": "mistral", "sliding_window": None})
+def mistral_small(family="mistral"):
+    _, values = text_values(family, {"model_type": family, "sliding_window": None})
     vision_config = PIXTRAL | {"model_type": "pixtral"}
     config = transformers.Mistral3Config(
         text_config=values, vision_config=vision_config, image_token_index=999, tie_word_embeddings=False
@@ -27,6 +28,13 @@ def mistral_small():
 def ministral():
     _, values = text_values("mistral", {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 7})
     return transformers.MinistralForCausalLM(transformers.MinistralConfig(**values))
+
+
+def devstral_2():
+    """The 123B model has YaRN's usual factor on cos and sin, and does not scale its queries."""
+    _, values = text_values("ministral3", {})
+    values["rope_parameters"] = values["rope_parameters"] | {"mscale_all_dim": 0.0, "llama_4_scaling_beta": 0.0}
+    return transformers.Ministral3ForCausalLM(transformers.Ministral3Config(**values))
 
 
 def dense_granite():
@@ -46,10 +54,19 @@ def assert_matches(folder, model):
     assert logprob_errors(model, *run).max() < FLOAT32_TOLERANCE
 
 
-@pytest.mark.parametrize("build_model", [mistral_small, ministral, dense_granite, unified_gemma])
+@pytest.mark.parametrize("build_model", [mistral_small, ministral, devstral_2, dense_granite, unified_gemma])
 def test_float32_matches_transformers(tmp_path, build_model):
     torch.manual_seed(1)
     assert_matches(tmp_path, save_random(build_model(), tmp_path))
+
+
+def test_ministral_3_is_read_as_it_is_published_in_fp8(tmp_path):
+    torch.manual_seed(1)
+    folder = tmp_path / "model"
+    save_random(mistral_small("ministral3"), folder)
+    writer = static_fp8()
+    float_folder = quantize_folder(folder, writer.config, matching(r"^language_model\..*_proj", writer))
+    assert_matches(folder, transformers.Mistral3ForConditionalGeneration.from_pretrained(float_folder))
 
 
 def test_gemma_is_read_as_it_is_published_and_with_a_tensor_for_each_expert(tmp_path):

@@ -111,6 +111,7 @@ def test_every_setting_of_transformers_is_read_or_checked(folders, family):
         ("llama", "partial_rotary_factor", 0.5),
         ("llama", "logits_scaling", 8),
         ("llama", "rope_parameters", {"full_attention": {"rope_theta": 500}}),
+        ("mistral", "llama_4_scaling_beta", 0.1),
         ("granitemoe", "norm_topk_prob", False),
         ("glm4v", "final_logit_softcapping", 30),
         ("deepseek", "per_layer_config", {"1": {"sliding_window": 4}}),

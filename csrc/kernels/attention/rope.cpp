@@ -30,6 +30,11 @@ void norm_and_rope_head(const float* x, Size head_dim, const RMSNorm& norm, cons
   }
 }
 
+void scale_query_head(const QueryScaling& scaling, Size position, Size head_dim, float* q) {
+  const float factor = 1 + scaling.beta * __builtin_logf(1 + position / scaling.period);
+  for (Size i = 0; i < head_dim; i += LANES) store(q + i, load(q + i) * factor);
+}
+
 // Returns the index in the cache of a token that this rank holds.
 Size find_cache_index(const KVCache& cache, const Layout& layout, Size token) {
   if (!cache.page_table) return layout.slot_mapping[token];
@@ -82,14 +87,17 @@ void rope(Worker& worker, const Tensor& q, const RMSNorm& norm, const Tensor& co
 
 // A task is one KV head of one token, with its group of query heads.
 void rope_and_cache(Worker& worker, const Tensor& q, const Tensor& k, const Tensor& v, const RMSNorm& q_norm,
-                    const RMSNorm& k_norm, const RMSNorm& v_norm, const Tensor& cos_sin, const KVCache& cache,
-                    const Layout& layout, const Tensor& out) {
+                    const RMSNorm& k_norm, const RMSNorm& v_norm, const QueryScaling& query_scaling,
+                    const Tensor& cos_sin, const KVCache& cache, const Layout& layout, const Tensor& out) {
   const Size queries_per_kv = q.num_heads / k.num_heads;
   parallel_for(worker, *layout.num_tokens * k.num_heads, [&](Size task) {
     const Size token = task / k.num_heads;
     const Size kv_head = task % k.num_heads;
     for (Size head = kv_head * queries_per_kv; head < (kv_head + 1) * queries_per_kv; ++head) {
       norm_and_rope_head(at(q, token, head), q.width, q_norm, cos_sin, token, at(out, token, head));
+      if (query_scaling.beta != 0) {
+        scale_query_head(query_scaling, layout.positions[token], q.width, at(out, token, head));
+      }
     }
 
     if (!is_local_position(layout.sequences, layout.positions[token])) return;

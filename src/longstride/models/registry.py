@@ -31,6 +31,7 @@ FAMILIES: dict[str, ModelFactory] = {
     "LlamaForCausalLM": llama.build,
     "MistralForCausalLM": mistral.build,
     "MinistralForCausalLM": mistral.build,
+    "Ministral3ForCausalLM": mistral.build,
     "Mistral3ForConditionalGeneration": mistral.build_text_model,
     "Qwen2ForCausalLM": qwen2.build,
     "Qwen3ForCausalLM": qwen3.build,
@@ -46,6 +47,7 @@ FAMILIES: dict[str, ModelFactory] = {
     "Qwen4MoeForConditionalGeneration": qwen4.build_moe,
     "Qwen4ExpForCausalLM": qwen4.build_moe,
     "Qwen4ExpForConditionalGeneration": qwen4.build_moe,
+    "Qwen3_8FlashNextForConditionalGeneration": qwen4.build_moe,  # some quantized checkpoints have this name
     "GptOssForCausalLM": gpt_oss.build,
     "Gemma4ForCausalLM": Gemma4,
     "Gemma4ForConditionalGeneration": Gemma4,

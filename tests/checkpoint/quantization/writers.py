@@ -191,6 +191,17 @@ def fp8_blocks(block_size=128, scale_dtype=torch.bfloat16):
     return writer.with_tensors(rename).with_config(config)
 
 
+def static_fp8():
+    """Mistral's layout: a scalar scale for each weight, and another for its input."""
+
+    def convert(tensors):
+        scale = tensors["weight_scale"][0]
+        return {"weight": tensors["weight"], "weight_scale_inv": scale, "activation_scale": torch.ones_like(scale)}
+
+    config = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None, "dequantize": False}
+    return compressed_tensors("float-quantized", "FP8").with_tensors(convert).with_config(config)
+
+
 def nvfp4():
     """Writes NVFP4 in compressed-tensors' layout, whose global scale is a divisor."""
     format = "nvfp4-pack-quantized"

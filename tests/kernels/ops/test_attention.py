@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from longstride.kernels.layout import Row
-from longstride.kernels.ops.attention import CAUSAL, AttentionMask
+from longstride.kernels.ops.attention import CAUSAL, AttentionMask, QueryScaling
 from longstride.kernels.weights import RMSNorm
 from tests.backends import ALL, ISAS, TRITON_ON_GPU, shared_kernels
 from tests.kernels.harness import (
@@ -56,6 +56,7 @@ class AttentionCase:
         kv_scales=None,
         has_sinks=False,
         has_v_norm=False,
+        query_scaling=None,
     ):
         self.stage = OpHarness(kernels, num_slots, max_model_len)
         self.num_heads = num_heads
@@ -64,6 +65,7 @@ class AttentionCase:
         self.gated = gated
         self.mask = mask
         self.kv_scales = kv_scales
+        self.query_scaling = query_scaling
 
         q = self.stage.random(num_slots, max_model_len, num_heads, head_dim)
         k = self.stage.random(num_slots, max_model_len, num_kv_heads, head_dim)
@@ -106,7 +108,7 @@ class AttentionCase:
         def attend(layout, q, k, v, gate):
             self.before_step(layout)
             cos_sin = kernels.rope_cos_sin(inv_freq, ROPE_SCALE, layout)
-            q = kernels.rope_and_cache(q, k, v, qk_norms, cos_sin, self.kv_cache, layout, v_norm)
+            q = kernels.rope_and_cache(q, k, v, qk_norms, cos_sin, self.kv_cache, layout, v_norm, self.query_scaling)
             gate = gate if self.gated else None
             return kernels.paged_attention(q, self.kv_cache, self.head_dim**-0.5, layout, gate, self.mask, sinks)
 
@@ -122,6 +124,9 @@ class AttentionCase:
             v = F.rms_norm(v, [self.head_dim], self.v_norm_weight.double(), EPS)
         q = self._rotate(q)
         k = self._rotate(k)
+        if self.query_scaling:
+            num_periods = (torch.arange(length).double() / self.query_scaling.period).floor()
+            q = q + q * self.query_scaling.beta * torch.log(1 + num_periods)[:, None]
         if self.kv_scales:
             k = _through_fp8(k, self.kv_scales[0])
             v = _through_fp8(v, self.kv_scales[1])
@@ -297,10 +302,11 @@ def test_an_fp8_kv_cache_keeps_its_bits_however_a_request_is_chunked(backend):
     [
         (torch.float32, (2, 1, 272, 272), {"has_sinks": True, "has_v_norm": True, "gated": True}),
         (torch.bfloat16, (2, 1, 64, 64), {"has_sinks": True}),
+        (torch.float32, (3, 1, 16, 16), {"query_scaling": QueryScaling(beta=0.3, period=7)}),
     ],
     ids=dtype_name,
 )
-def test_sinks_a_norm_on_the_values_and_wide_heads(backend, dtype, shape, options):
+def test_sinks_a_norm_on_the_values_wide_heads_and_scaled_queries(backend, dtype, shape, options):
     run_and_check(AttentionCase(shared_kernels(backend, dtype), *shape, **options), MIXED_STEPS[:2])
 
 

@@ -15,7 +15,7 @@ from longstride.config.options import EngineOptions
 from longstride.kernels.layout import ImageBuffers, Layout, Sequences
 from longstride.kernels.offload import HostWeight
 from longstride.kernels.ops.all_reduce import NextNorm, SumOutput
-from longstride.kernels.ops.attention import AttentionMask
+from longstride.kernels.ops.attention import AttentionMask, QueryScaling
 from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, Queries, SlidingWindow
 from longstride.kernels.ops.drafting import ElementwiseOp
 from longstride.kernels.ops.gdn import GdnParams
@@ -295,7 +295,7 @@ def launch_collectives_and_drafting(gpu):
 
 
 def launch_sliding_attention(gpu, num_heads, num_kv_heads, head_dim, dtype=torch.bfloat16, kv_scales=None):
-    """Launches attention with all that gpt-oss and Gemma 4 add to it, and Gemma's other small ops."""
+    """Launches attention with all that gpt-oss, Gemma 4 and Ministral 3 add to it, and Gemma's other small ops."""
     kernels = begin_workload(gpu, f"sliding attention with heads of {head_dim} in {dtype_name(dtype)}", dtype)
     layout = new_layout(kernels)
     q = torch.empty(TIER, num_heads, head_dim, dtype=dtype)
@@ -306,7 +306,9 @@ def launch_sliding_attention(gpu, num_heads, num_kv_heads, head_dim, dtype=torch
     kv_cache = replace(kv_cache, page_table=layout.sequences.page_table)
 
     kernels.rope(q, norm, cos_sin, layout)
-    kernels.rope_and_cache(q, k, k, (norm, norm), cos_sin, kv_cache, layout, v_norm=norm)
+    kernels.rope_and_cache(
+        q, k, k, (norm, norm), cos_sin, kv_cache, layout, norm, QueryScaling(beta=0.1, period=16_384)
+    )
     kernels.paged_attention(q, kv_cache, 1, layout, None, AttentionMask(sliding_window=1024), torch.empty(num_heads))
 
     x = torch.empty(TIER, head_dim)

@@ -88,7 +88,8 @@ def _is_qwen3_5(source: ModelSource) -> bool:
         model_type = source.read_json("config.json").get("model_type")
     except LongstrideError:  # a GGUF file may hold a vocabulary and no model
         return False
-    if model_type in ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4", "qwen4_moe", "qwen4_exp"):
+    qwen4_types = ("qwen4", "qwen4_moe", "qwen4_exp", "qwen3_8_flash_next")
+    if model_type in ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", *qwen4_types):
         return True
 
     tokenizer_class = source.read_json("tokenizer_config.json").get("tokenizer_class")

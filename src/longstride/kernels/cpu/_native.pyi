@@ -231,6 +231,9 @@ class LoraWeights:
 class AttentionMask:
     def __init__(self, *, causal: bool, sliding_window: int) -> None: ...
 
+class QueryScaling:
+    def __init__(self, *, beta: float, period: int) -> None: ...
+
 class KVCache:
     def __init__(
         self,
@@ -441,6 +444,7 @@ class Program:
         q_norm: RMSNorm,
         k_norm: RMSNorm,
         v_norm: RMSNorm,
+        query_scaling: QueryScaling,
         cos_sin: Tensor,
         kv_cache: KVCache,
         layout: Layout,

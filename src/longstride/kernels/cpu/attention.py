@@ -10,7 +10,7 @@ from longstride.kernels.cpu.base import CpuBase
 from longstride.kernels.cpu.checks import check_head_dim, check_head_groups, check_rope_freqs, require
 from longstride.kernels.cpu.recording import FLOAT_FORMATS, Recording
 from longstride.kernels.layout import Layout
-from longstride.kernels.ops.attention import CAUSAL, AttentionMask, KVCache
+from longstride.kernels.ops.attention import CAUSAL, AttentionMask, KVCache, QueryScaling
 from longstride.kernels.weights import RMSNorm
 
 
@@ -73,12 +73,15 @@ class CpuAttentionOps(CpuBase):
         kv_cache: KVCache,
         layout: Layout,
         v_norm: RMSNorm | None = None,
+        query_scaling: QueryScaling | None = None,
     ) -> Tensor:
         max_tokens = layout.max_tokens
         _, num_heads, head_dim = q.shape
         num_kv_heads = kv_cache.num_kv_heads
         num_freqs = cos_sin.shape[-1]
         q_norm, k_norm = qk_norms or (None, None)
+        query_scaling = query_scaling or QueryScaling(beta=0, period=1)
+        require(query_scaling.period > 0, "a positive period for the queries' scaling")
         check_head_groups(num_heads, num_kv_heads)
         check_head_dim(head_dim, _native.MAX_ATTENTION_HEAD_DIM)
         check_rope_freqs(num_freqs, head_dim)
@@ -92,6 +95,7 @@ class CpuAttentionOps(CpuBase):
                 q_norm=rec.norm(q_norm, head_dim),
                 k_norm=rec.norm(k_norm, head_dim),
                 v_norm=rec.norm(v_norm, head_dim),
+                query_scaling=_native.QueryScaling(beta=query_scaling.beta, period=query_scaling.period),
                 cos_sin=rec.tensor(cos_sin, max_tokens, 2, num_freqs),
                 kv_cache=convert_kv_cache(rec, kv_cache, head_dim, layout),
                 layout=rec.layout(layout),

@@ -34,3 +34,11 @@ class AttentionMask:
 
 
 CAUSAL = AttentionMask()
+
+
+@dataclass(frozen=True)
+class QueryScaling:
+    """Llama 4's attention temperature: a factor of 1 + beta * ln(1 + position // period) on each token's queries."""
+
+    beta: float
+    period: int

@@ -28,7 +28,7 @@ from torch import Tensor
 from longstride.errors import LongstrideError
 from longstride.kernels.communicator import Communicator
 from longstride.kernels.layout import Layout
-from longstride.kernels.ops.attention import CAUSAL, AttentionMask, KVCache
+from longstride.kernels.ops.attention import CAUSAL, AttentionMask, KVCache, QueryScaling
 from longstride.kernels.ops.branch import Branch, Result
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.ops.sampling import BiasAndBitmask
@@ -293,11 +293,12 @@ class Kernels(ABC):
         kv_cache: KVCache,
         layout: Layout,
         v_norm: RMSNorm | None = None,
+        query_scaling: QueryScaling | None = None,
     ) -> Tensor:
         """Applies RMSNorm and RoPE to q and k, and `v_norm` to v. Stores k and v in the cache, and returns the new q.
 
         All three are [tokens, heads, head_dim]. RoPE is NeoX-style: with F frequencies, dimension i < F rotates with
-        i + F, and the dimensions from 2F on are unchanged.
+        i + F, and the dimensions from 2F on are unchanged. `query_scaling` applies to all of q, after RoPE.
         """
 
     @abstractmethod

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from longstride.kernels.layout import Layout, Row
-from longstride.kernels.ops.attention import CAUSAL, AttentionMask, KVCache
+from longstride.kernels.ops.attention import CAUSAL, AttentionMask, KVCache, QueryScaling
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.ops.sampling import BiasAndBitmask
@@ -184,6 +184,7 @@ class ReferenceCoreOps(Kernels):
         kv_cache: KVCache,
         layout: Layout,
         v_norm: RMSNorm | None = None,
+        query_scaling: QueryScaling | None = None,
     ) -> Tensor:
         q_norm, k_norm = qk_norms or (None, None)
         if v_norm is not None:
@@ -191,7 +192,11 @@ class ReferenceCoreOps(Kernels):
 
         k = self.rope(k, k_norm, cos_sin, layout)
         attention.write_kv_cache(k, v, kv_cache, layout)
-        return self.rope(q, q_norm, cos_sin, layout)
+        q = self.rope(q, q_norm, cos_sin, layout)
+        if query_scaling is None:
+            return q
+        num_periods = layout.positions[:, None, None] // query_scaling.period
+        return q * (1 + query_scaling.beta * num_periods.log1p())
 
     def paged_attention(
         self,

@@ -130,6 +130,7 @@ def _read_rotary_dim(config: ModelConfig) -> int:
 
 
 def _build_rope(config: ModelConfig, parameters: dict[str, object], rotary_dim: int) -> Rope:
+    ModelConfig(parameters, config.file).expect("mscale_all_dim", 0)  # in DeepSeek's models it also scales the scores
     values = {
         "max_position_embeddings": config.get_size("max_position_embeddings"),
         "rope_parameters": parameters | {"partial_rotary_factor": 1},

@@ -7,7 +7,7 @@ from torch import Tensor
 from longstride.cache.storage import KVSpec
 from longstride.cache.window import WindowSpec
 from longstride.checkpoint.config import ModelConfig
-from longstride.kernels.ops.attention import CAUSAL, AttentionMask
+from longstride.kernels.ops.attention import CAUSAL, AttentionMask, QueryScaling
 from longstride.kernels.weights import RMSNorm
 from longstride.models.layers.base import ForwardContext, Layer, split_heads
 from longstride.models.layers.builder import ModelBuilder
@@ -26,6 +26,7 @@ class Attention(Layer):
         qk_norm: Whether each head of q and k has an RMSNorm.
         gated: Whether q_proj gives, after each head's query, a gate for that head's output.
         scale: The factor on the scores. The default is head_dim ** -0.5.
+        query_scaling: A further factor that depends on the query's position, in a layer with its own keys and values.
         qkv_bias: Whether q_proj, k_proj and v_proj have biases. The default is the config's attention_bias.
         o_bias: The same for o_proj.
         qk_dim_order: The order in which to load the dimensions of each head of q and k, if not as they are stored.
@@ -51,6 +52,7 @@ class Attention(Layer):
         gated: bool = False,
         mask: AttentionMask = CAUSAL,
         scale: float | None = None,
+        query_scaling: QueryScaling | None = None,
         qkv_bias: bool | None = None,
         o_bias: bool | None = None,
         qk_dim_order: Sequence[range] = (),
@@ -71,6 +73,7 @@ class Attention(Layer):
         self.gated = gated
         self.mask = mask
         self.scale = head_dim**-0.5 if scale is None else scale
+        self.query_scaling = query_scaling
         self.has_own_kv = kv_source is None
 
         total_kv_heads = num_kv_heads or config.get_size("num_key_value_heads", config.get_size("num_attention_heads"))
@@ -164,7 +167,9 @@ class Attention(Layer):
         kv_cache = ctx.cache.kv[self.kv_cache_index]
         k = kv[0]
         v = kv[-1]
-        return ctx.kernels.rope_and_cache(q, k, v, self.qk_norms, ctx.cos_sin, kv_cache, ctx.layout, self.v_norm)
+        return ctx.kernels.rope_and_cache(
+            q, k, v, self.qk_norms, ctx.cos_sin, kv_cache, ctx.layout, self.v_norm, self.query_scaling
+        )
 
     def _gather_dcp_heads(
         self, queries: list[Tensor], kv: list[Tensor], ctx: ForwardContext

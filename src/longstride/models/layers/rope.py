@@ -16,6 +16,7 @@ from torch import Tensor
 from longstride.cache.storage import Cache
 from longstride.checkpoint.config import ModelConfig
 from longstride.kernels.layout import NUM_ROPE_AXES, Layout
+from longstride.kernels.ops.attention import QueryScaling
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.multimodal import MultimodalOps
 from longstride.models.layers.base import ForwardContext
@@ -78,7 +79,7 @@ def read_rope(config: ModelConfig, head_dim: int, default_partial_factor: float 
         return Rope(inv_freq.lerp(inv_freq / factor, ramp))
 
     ramp = _yarn_ramp(parameters, rotary_dim, theta, original_length)
-    attention_factor = parameters.get_float("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    attention_factor = parameters.get_float("attention_factor", _yarn_attention_factor(parameters, factor))
     return Rope(inv_freq.lerp(inv_freq / factor, ramp), attention_factor, int(original_length * factor))
 
 
@@ -90,6 +91,16 @@ def read_layer_type_rope(config: ModelConfig, layer_type: str, head_dim: int, de
     if section.get("rope_type") != "proportional":
         _read_rope_parameters(layer_config).expect("partial_rotary_factor", 1)
     return read_rope(layer_config, head_dim)
+
+
+def read_query_scaling(config: ModelConfig) -> QueryScaling | None:
+    """Reads how queries grow with each multiple of the original context, if they do."""
+    key = "llama_4_scaling_beta"
+    config.used_keys.add(key)
+    parameters = _read_rope_parameters(config)
+    if not parameters.get(key):
+        return None
+    return QueryScaling(beta=parameters.get_float(key), period=_read_original_length(config, parameters))
 
 
 def read_interleaved_mrope_axes(config: ModelConfig, num_freqs: int, default_sections: list[int]) -> list[int]:
@@ -152,9 +163,19 @@ def _llama3_ramp(parameters: ModelConfig, inv_freq: Tensor, original_length: int
     return ((high - num_rotations) / (high - low)).clamp(0, 1)
 
 
+def _yarn_attention_factor(parameters: ModelConfig, factor: float) -> float:
+    """Returns the default factor on cos and sin. As in transformers, mscale and mscale_all_dim count only as a pair."""
+
+    def magnitude(mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(max(factor, 1))
+
+    if parameters.get("mscale") and parameters.get("mscale_all_dim"):
+        return magnitude(parameters.get_float("mscale")) / magnitude(parameters.get_float("mscale_all_dim"))
+    return magnitude(1)
+
+
 def _yarn_ramp(parameters: ModelConfig, rotary_dim: int, theta: float, original_length: int) -> Tensor:
     """Returns how far each pair is slowed down, from 0 to 1 (Peng et al., "YaRN", 2023)."""
-    parameters.expect("mscale_all_dim", 0)
 
     def find_pair(num_rotations: float) -> float:
         return rotary_dim / 2 * math.log(original_length / (num_rotations * math.tau), theta)

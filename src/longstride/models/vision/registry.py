@@ -17,6 +17,7 @@ TOWERS: dict[str, TowerFactory] = {
     "Qwen4ForConditionalGeneration": Qwen35Tower,
     "Qwen4MoeForConditionalGeneration": Qwen35Tower,
     "Qwen4ExpForConditionalGeneration": Qwen35Tower,
+    "Qwen3_8FlashNextForConditionalGeneration": Qwen35Tower,
     "Glm4vForConditionalGeneration": Glm4vTower,
     "Idefics3ForConditionalGeneration": Idefics3Tower,
 }

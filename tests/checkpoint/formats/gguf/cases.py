@@ -76,6 +76,7 @@ FLOAT_MODELS = {
     "flash-next": FloatModel("qwen4_exp", GDN),
     "qwen2": FloatModel("qwen2", {}),
     "mistral": FloatModel("mistral", {"sliding_window": None}),
+    "ministral-3": FloatModel("ministral3", {}),
     "gemma4": FloatModel("gemma4", {}),
     "gemma4-moe": FloatModel("gemma4_moe", {}),
 }

@@ -61,6 +61,7 @@ CONVERSIONS = {
     "nemotron": Conversion("nemotron_h", WIDE | NEMOTRON_MOE),
     "qwen2": Conversion("qwen2", WIDE),
     "mistral": Conversion("mistral", WIDE | {"sliding_window": None}),
+    "ministral-3": Conversion("ministral3", WIDE),
     "gemma4": Conversion("gemma4", WIDE | {"vocab_size_per_layer_input": GEMMA_VOCAB_SIZE}),
     "gemma4-moe": Conversion("gemma4_moe", WIDE | {"moe_intermediate_size": 256}),
     "gpt-oss": Conversion("gpt_oss", WIDE | {"swiglu_limit": 7.0}),

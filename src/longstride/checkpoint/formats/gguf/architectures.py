@@ -131,7 +131,7 @@ _NEMOTRON_H = Architecture(
 
 ARCHITECTURES = {
     "llama": Architecture("LlamaForCausalLM", "llama", _DENSE, has_permuted_qk=True),
-    "mistral3": Architecture("MistralForCausalLM", "mistral", _DENSE, has_permuted_qk=True),
+    "mistral3": Architecture("Ministral3ForCausalLM", "ministral3", _DENSE, has_permuted_qk=True),
     "gpt-oss": Architecture(
         "GptOssForCausalLM", "gpt_oss", _TOP_K | _GPT_OSS_SIZES, router_module="router", layer_names=_GPT_OSS_NAMES
     ),

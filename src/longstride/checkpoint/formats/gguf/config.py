@@ -113,7 +113,8 @@ def _check_supported(metadata: Settings, architecture: Architecture, tensors: di
         metadata.expect("attention.causal", True)
         metadata.expect("pooling_type", 0)  # embedding models and rerankers are read only from safetensors
     metadata.expect("prism.hadamard.version")  # rotated weights, which need rotated activations
-    metadata.expect("attention.temperature_scale", 0)  # Ministral 3's
+    if architecture.model_type != "ministral3":
+        metadata.expect("attention.temperature_scale", 0)
 
     may_have_experts = architecture.model_type == "gemma4_text" or architecture.has_mamba2
     if not architecture.is_moe and not (may_have_experts and metadata.get("expert_count")):

@@ -37,9 +37,10 @@ def read_rope_parameters(
     metadata.expect("rope.scaling.type", *scaling_types)
     metadata.expect("rope.scale_linear", 0, 1)
     metadata.expect("rope.scaling.attn_factor", 1)
-    metadata.expect("rope.scaling.yarn_log_multiplier", 0)
 
     parameters: dict[str, Any] = {"rope_type": "default", "rope_theta": theta}
+    if metadata.get("attention.temperature_scale"):
+        parameters["llama_4_scaling_beta"] = metadata.get_float("attention.temperature_scale")
     if architecture.is_hybrid:
         sections = metadata.get_indices("rope.dimension_sections", below=head_dim)
         parameters["partial_rotary_factor"] = rotary_dim / head_dim
@@ -61,6 +62,8 @@ def _read_scaling(metadata: Settings) -> dict[str, Any]:
     scaling = {"rope_type": rope_type, "factor": factor}
     if rope_type == "yarn":
         scaling |= {key: metadata.get(gguf_key) for key, gguf_key in _YARN_KEYS.items()}
+        if metadata.get("rope.scaling.yarn_log_multiplier"):  # files hold no mscale, which llama.cpp takes to be 1
+            scaling |= {"mscale": 1, "mscale_all_dim": metadata.get_float("rope.scaling.yarn_log_multiplier")}
     return without_nulls(scaling)
 
 

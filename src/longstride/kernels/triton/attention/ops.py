@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from longstride.kernels.layout import Layout
-from longstride.kernels.ops.attention import CAUSAL, AttentionMask, KVCache
+from longstride.kernels.ops.attention import CAUSAL, AttentionMask, KVCache, QueryScaling
 from longstride.kernels.triton.attention.arguments import AttentionArgs, attention_args
 from longstride.kernels.triton.attention.decode import AttentionSplits, decode_attention, merge_attention_splits
 from longstride.kernels.triton.attention.prefill import prefill_attention
@@ -43,8 +43,9 @@ class TritonAttentionOps(TritonBase):
         kv_cache: KVCache,
         layout: Layout,
         v_norm: RMSNorm | None = None,
+        query_scaling: QueryScaling | None = None,
     ) -> Tensor:
-        return rope_and_cache(self.gpu, q, k, v, qk_norms, v_norm, cos_sin, kv_cache, layout)
+        return rope_and_cache(self.gpu, q, k, v, qk_norms, v_norm, query_scaling, cos_sin, kv_cache, layout)
 
     def paged_attention(
         self,

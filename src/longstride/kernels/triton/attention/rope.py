@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.layout import Layout
-from longstride.kernels.ops.attention import KVCache
+from longstride.kernels.ops.attention import KVCache, QueryScaling
 from longstride.kernels.triton.fp8 import store_fp8, view_as_fp8
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import device_function, load_before_wait, pdl_begin, store_rounded, to_float32
@@ -39,6 +39,20 @@ class _PageTableArg(NamedTuple):
     page_table_stride: int
     tokens: Tensor  # the work list
     POSITIONS_PER_PAGE: tl.constexpr
+
+
+class _QueryScalingArg(NamedTuple):
+    """A `QueryScaling` and the positions that it reads, as one kernel argument."""
+
+    positions_ptr: Tensor
+    beta: float
+    PERIOD: tl.constexpr
+
+
+def _query_scaling_arg(scaling: QueryScaling | None, layout: Layout) -> _QueryScalingArg | None:
+    if scaling is None:
+        return None
+    return _QueryScalingArg(layout.positions, float(scaling.beta), tl.constexpr(scaling.period))
 
 
 def rope_cos_sin(gpu: Gpu, inv_freq: Tensor, scale: float, layout: Layout) -> Tensor:
@@ -149,6 +163,7 @@ def rope_and_cache(
     v: Tensor,
     qk_norms: tuple[RMSNorm, RMSNorm] | None,
     v_norm: RMSNorm | None,
+    query_scaling: QueryScaling | None,
     cos_sin: Tensor,
     kv_cache: KVCache,
     layout: Layout,
@@ -187,6 +202,7 @@ def rope_and_cache(
         _norm_arg(q_norm),
         _norm_arg(k_norm),
         _norm_arg(v_norm),
+        _query_scaling_arg(query_scaling, layout),
         cos_sin,
         layout.slot_mapping,
         own_pages,
@@ -215,6 +231,7 @@ def rope_and_cache_kernel(
     q_norm,
     k_norm,
     v_norm,
+    query_scaling,
     cos_sin_ptr,
     slot_mapping_ptr,
     own_pages,
@@ -245,6 +262,9 @@ def rope_and_cache_kernel(
 
     if head < NUM_HEADS:
         q = _norm_and_rope(head_ptr(queries, token, head), q_norm, cos_sin_ptr, offs_d, mask, HEAD_DIM, NUM_FREQS)
+        if query_scaling is not None:
+            num_periods = tl.load(query_scaling.positions_ptr + token, token < max_tokens, 0) // query_scaling.PERIOD
+            q *= 1 + query_scaling.beta * tl.log(1 + num_periods.to(tl.float32))
         store_rounded(q_out_ptr + (token * NUM_HEADS + head) * HEAD_DIM + offs_d, q, mask)
     else:
         kv_head = head - NUM_HEADS
