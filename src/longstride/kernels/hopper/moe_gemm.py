@@ -67,9 +67,9 @@ def choose_tile(max_tokens: int, num_pairs: int, weight: Weight) -> MoeTile:
             return MoeTile(rows, 128, 2)
         return MoeTile(192, 192, 1) if mean_rows <= 256 else MoeTile(128, 256, 1)
 
-    if mean_rows <= 16:  # dequantizing limits the speed, and a long stage takes the fewest instructions
+    if mean_rows <= 12:  # dequantizing limits the speed, and a long stage takes the fewest instructions
         if is_mxfp4 and weight.in_features % (5 * _K_BLOCK) == 0:
-            return MoeTile(min(rows, 32), 192, 5, num_slots=2)
+            return MoeTile(min(rows, 32), 192, 5, num_slots=2, mma_sync_rows=8)
         return MoeTile(min(rows, 32), 256, 4)
     if mean_rows <= 48:
         return MoeTile(rows, 192, 3) if is_mxfp4 else MoeTile(rows, 256, 2)
