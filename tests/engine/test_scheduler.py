@@ -158,7 +158,7 @@ def run_traffic(engine, solo_runs, rng, flush_rate=0.005):
             engine.abort(rng.choice(unfinished))
         elif roll < 0.04 and engine.scheduler.running:
             engine.scheduler.preempt(engine.scheduler.running[-1])
-        elif roll < 0.04 + flush_rate:
+        elif flush_rate and roll < 0.04 + flush_rate:
             engine.flush_cache()
         elif roll < 0.06:
             updates += drain(engine)

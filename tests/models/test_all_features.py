@@ -25,7 +25,7 @@ class Case(NamedTuple):
 FP8_KV = {"kv_cache_dtype": "fp8_e4m3"}
 CASES = {
     "mistral": Case({"sliding_window": 70}, {"tp": 2, "dcp": 2, "quantization": "int4"}),
-    "ministral3": Case({}, {"tp": 2, "dcp": 2, "quantization": "int4"}),
+    "ministral3": Case({}, {"tp": 1, "quantization": "fp8"}),
     "gpt_oss": Case({"sliding_window": 100}, {"tp": 2, "ep_size": 2, "quantization": "int8"} | FP8_KV),
     "gemma4_moe": Case({"sliding_window": 65}, {"tp": 1, "quantization": "int4"} | FP8_KV),
     "granitemoehybrid": Case({}, {"tp": 1, "quantization": "int8"} | FP8_KV),
