@@ -41,3 +41,9 @@ DEVICE float sum_over_lanes(float value) {
   for (int distance = NUM_LANES / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
   return value;
 }
+
+// Returns the maximum over the four lanes that hold a row of an MMA's result.
+DEVICE float max_over_quad(float value) {
+  value = fmaxf(value, __shfl_xor_sync(~0u, value, 1));
+  return fmaxf(value, __shfl_xor_sync(~0u, value, 2));
+}

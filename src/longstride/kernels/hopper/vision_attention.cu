@@ -59,11 +59,6 @@ struct VisionArguments {
 using Scores = float[TILE_PATCHES / 2];
 using Probabilities = u32[KEY_STEPS][4];
 
-DEVICE float max_over_quad(float value) {
-  value = fmaxf(value, __shfl_xor_sync(~0u, value, 1));
-  return fmaxf(value, __shfl_xor_sync(~0u, value, 2));
-}
-
 // An online softmax that subtracts a reference in place of the running max, which few tiles then need to find. Every
 // instruction here slows the tensor cores too, so the reference is zero, and is skipped, while the scores are moderate.
 struct LazySoftmax {
