@@ -63,7 +63,7 @@ class KVCacheManager:
         self._page_size = capacity.page_size
         self._has_snapshots = capacity.num_snapshots > 0
         self._changed: dict[Request, Allocation] = {}  # the device does not have their page tables yet
-        self._freed_slots: list[int] = []  # nor does it know of these
+        self._freed_slots: list[int] = []  # the device does not know yet that these are free
 
     def num_cached_tokens(self, request: Request) -> int:
         """Returns the position at which a request would start now."""

@@ -19,7 +19,7 @@ log = logging.getLogger("longstride")
 
 DEFAULT_MEM_FRACTION = 0.85  # of free memory; more is taken if a few requests need it, until SCRATCH_BYTES are left
 SCRATCH_BYTES = 5 * 2**28
-MAX_GPU_MEM_FRACTION = 0.92  # on a GPU whose caches would be short of ample, while twice SCRATCH_BYTES are left
+MAX_GPU_MEM_FRACTION = 0.92  # the default rises to this on a GPU with tight caches, keeping 2 * SCRATCH_BYTES free
 DEFAULT_NUM_SLOTS = 64
 FEW_SLOTS = 4
 SLOTS_PER_SPARE = 16  # spare slots also take at most this fraction of the memory that pages would have
@@ -214,14 +214,14 @@ class _CapacityPlanner:
         num_pages = self._num_kv_pages(cache_bytes, num_slots)
         cache_bytes -= num_pages * self._page_bytes
 
-        if num_windows:  # they take what the pages have no use for
+        if num_windows:  # the window pool also takes the memory that the pages leave
             num_windows = min(num_slots, num_windows + cache_bytes // self._window_bytes) + num_spare_slots
         if 0 < num_windows < num_slots:
             self._notice("running requests limited to %d once they fill their sliding windows", num_windows)
         return _CacheSizes(num_slots, num_pages, num_snapshots, num_spare_slots, num_windows)
 
     def _num_windows(self, cache_bytes: int, num_slots: int) -> int:
-        """Short requests share a window's worth of pages, so there may be fewer windows than slots."""
+        """Returns the size of the window pool. Short requests share a window, so it may hold fewer than the slots."""
         if self._window_bytes == 0:
             return 0
         spare_bytes = min(cache_bytes // 2, cache_bytes - self._asked_kv_bytes - self._snapshot_bytes)
@@ -260,7 +260,7 @@ class _CapacityPlanner:
         num_slots = options.max_running_requests or FEW_SLOTS
         window_snapshot_bytes = self._snapshot_bytes - self._state_snapshot_bytes
         needed = fixed_bytes + self._asked_kv_bytes + num_slots * (self._slot_bytes + self._state_snapshot_bytes)
-        needed += self._window_bytes + window_snapshot_bytes  # requests can share one
+        needed += self._window_bytes + window_snapshot_bytes  # one window is enough, since requests share it
         allowed = max(int(self._free_bytes * DEFAULT_MEM_FRACTION), min(needed, self._free_bytes - SCRATCH_BYTES))
         if self._kernels.device.type == "cpu":
             return allowed
@@ -293,7 +293,7 @@ class _CapacityPlanner:
     def _num_snapshots(self, cache_bytes: int, num_slots: int) -> int:
         if self._snapshot_bytes == 0:
             return 0
-        share_bytes = max(cache_bytes // 4, min(self._snapshot_bytes, cache_bytes // 2))  # the first may take more
+        share_bytes = max(cache_bytes // 4, min(self._snapshot_bytes, cache_bytes // 2))  # up to half, to fit one
         spare_bytes = min(share_bytes, cache_bytes - self._asked_kv_bytes)
         if self._shares_memory:
             spare_bytes = min(spare_bytes, HOST_CACHE_BYTES)

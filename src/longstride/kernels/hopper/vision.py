@@ -38,7 +38,7 @@ class HopperVisionAttention(TritonVisionAttention):
 
     @property
     def query_scale(self) -> float:
-        """It makes a score the exponent of 2 in the softmax."""
+        """The softmax scale times log2(e), so that the kernel can take exp2 of a score as it is."""
         return math.log2(math.e) / math.sqrt(self._qkv.shape[-1])
 
     def attend(self, block: slice) -> Tensor:

@@ -59,13 +59,15 @@ struct VisionArguments {
 using Scores = float[TILE_PATCHES / 2];
 using Probabilities = u32[KEY_STEPS][4];
 
-// An online softmax that subtracts a reference in place of the running max, which few tiles then need to find. Every
-// instruction here slows the tensor cores too, so the reference is zero, and is skipped, while the scores are moderate.
+// An online softmax that subtracts a reference score in place of the running max, so most tiles need no maximum.
+//
+// While the scores are moderate, the reference is zero and the subtraction is skipped: every instruction here also
+// slows the tensor cores.
 struct LazySoftmax {
   float acc[HEAD_DIM / 2] = {};
   float reference[2];
   float running_sum[2] = {};  // over this lane's keys
-  bool has_reference;         // whether any query of the warp has
+  bool has_reference;         // whether any query of the warp has a reference other than zero
 
   DEVICE void start(const Scores& scores) {
     UNROLL
@@ -196,7 +198,7 @@ DEVICE void store_queries(const LazySoftmax& softmax, const VisionArguments& arg
   }
 }
 
-// The warpgroups start one after another. In step, they would all want the tensor cores at once, and then none would.
+// Staggers the warpgroups' starts, so that one's softmax overlaps another's wgmmas.
 DEVICE void wait_for_start(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup), "n"(2 * WARPGROUP_SIZE) : "memory");
 }

@@ -71,12 +71,12 @@ class TritonVisionAttention(TorchVisionAttention):
     def store(self, block: slice, projected: Tensor, cos_sin: Tensor | None) -> None:
         _, num_heads, patches_per_head, head_dim = self._qkv.shape
         num_patches = len(projected)
-        run_size = math.gcd(head_dim // 2, 4)
-        num_runs = num_patches * (head_dim // 2 // run_size)
-        block_runs = self.gpu.block_size(256, interpreted=4096)
+        vector_size = math.gcd(head_dim // 2, 4)
+        num_vectors = num_patches * (head_dim // 2 // vector_size)
+        block_vectors = self.gpu.block_size(256, interpreted=4096)
         self.gpu.launch(
             vision_split_qkv_kernel,
-            (3 * num_heads, triton.cdiv(num_runs, block_runs)),
+            (3 * num_heads, triton.cdiv(num_vectors, block_vectors)),
             projected_ptr=projected,
             cos_sin_ptr=cos_sin,
             qkv_ptr=self._qkv,
@@ -87,8 +87,8 @@ class TritonVisionAttention(TorchVisionAttention):
             NUM_HEADS=num_heads,
             HEAD_DIM=head_dim,
             TILE_PATCHES=self.tile_patches,
-            RUN_SIZE=run_size,
-            BLOCK_RUNS=block_runs,
+            VECTOR_SIZE=vector_size,
+            BLOCK_VECTORS=block_vectors,
             num_warps=8,
         )
 
@@ -140,29 +140,29 @@ def vision_split_qkv_kernel(
     NUM_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TILE_PATCHES: tl.constexpr,
-    RUN_SIZE: tl.constexpr,
-    BLOCK_RUNS: tl.constexpr,
+    VECTOR_SIZE: tl.constexpr,
+    BLOCK_VECTORS: tl.constexpr,
 ):
     """Moves a part of one head. The heads of the queries, the keys and the values are numbered in turn.
 
-    A run is a few neighbouring dimensions of a head's first half, with their partners in the second.
+    A vector is up to 4 neighbouring dimensions of a head's first half. RoPE pairs them with those of the second.
     """
     pdl_begin()
     HALF: tl.constexpr = HEAD_DIM // 2
-    RUNS_PER_PATCH: tl.constexpr = HALF // RUN_SIZE
+    VECTORS_PER_PATCH: tl.constexpr = HALF // VECTOR_SIZE
     head = tl.program_id(0).to(tl.int64)
-    run = tl.program_id(1) * BLOCK_RUNS + tl.arange(0, BLOCK_RUNS)[:, None]
-    patch = run // RUNS_PER_PATCH
-    run_start = run % RUNS_PER_PATCH * RUN_SIZE
-    in_run = tl.arange(0, RUN_SIZE)[None, :]
+    vector = tl.program_id(1) * BLOCK_VECTORS + tl.arange(0, BLOCK_VECTORS)[:, None]
+    patch = vector // VECTORS_PER_PATCH
+    vector_start = vector % VECTORS_PER_PATCH * VECTOR_SIZE
+    in_vector = tl.arange(0, VECTOR_SIZE)[None, :]
     mask = patch < num_patches
 
-    source_ptrs = projected_ptr + head * HEAD_DIM + (patch * 3 * NUM_HEADS * HEAD_DIM + run_start + in_run)
+    source_ptrs = projected_ptr + head * HEAD_DIM + (patch * 3 * NUM_HEADS * HEAD_DIM + vector_start + in_vector)
     first = to_float32(tl.load(source_ptrs, mask, 0.0))
     second = to_float32(tl.load(source_ptrs + HALF, mask, 0.0))
     if cos_sin_ptr is not None:
         is_rotated = mask & (head < 2 * NUM_HEADS)
-        cos_ptrs = cos_sin_ptr + (patch * HEAD_DIM + run_start + in_run)
+        cos_ptrs = cos_sin_ptr + (patch * HEAD_DIM + vector_start + in_vector)
         cos = tl.load(cos_ptrs, is_rotated, 1.0)
         sin = tl.load(cos_ptrs + HALF, is_rotated, 0.0)
         rotated_first = first * cos - second * sin
@@ -173,16 +173,17 @@ def vision_split_qkv_kernel(
     first *= scale
     second *= scale
 
-    head_ptrs = qkv_ptr + head * patches_per_head * HEAD_DIM + in_run
+    head_ptrs = qkv_ptr + head * patches_per_head * HEAD_DIM + in_vector
     patch += first_patch
-    store_rounded(head_ptrs + _offsets_in_head(patch, run_start, HEAD_DIM, TILE_PATCHES), first, mask)
-    store_rounded(head_ptrs + _offsets_in_head(patch, HALF + run_start, HEAD_DIM, TILE_PATCHES), second, mask)
+    store_rounded(head_ptrs + _offsets_in_head(patch, vector_start, HEAD_DIM, TILE_PATCHES), first, mask)
+    store_rounded(head_ptrs + _offsets_in_head(patch, HALF + vector_start, HEAD_DIM, TILE_PATCHES), second, mask)
 
 
 @triton.jit
 def _offsets_in_head(patch, dimension, HEAD_DIM: tl.constexpr, TILE_PATCHES: tl.constexpr):
+    """Returns the offset of a patch's dimension among the tiles of its head."""
     offsets = patch * HEAD_DIM + dimension
-    if TILE_PATCHES > 1:  # then heads are multiples of 8 wide, so a run of 4 lies together
+    if TILE_PATCHES > 1:  # then heads are multiples of 8 wide, so a vector of 4 lies together
         in_tile = patch % TILE_PATCHES
         offsets = (patch - in_tile) * HEAD_DIM + (dimension // 8 * TILE_PATCHES + in_tile) * 8 + dimension % 8
         offsets = tl.multiple_of(offsets, (4, 4))

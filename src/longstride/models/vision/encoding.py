@@ -1,8 +1,8 @@
 """Runs a vision tower on one image, in pieces between which the engine can take steps.
 
-After one task that lays the image out, the work is a list of stages: the embedding, two for each layer, and the merger.
-A stage has one task for each block of patches. The blocks depend on the image's shape alone, so no bit depends on which
-tasks run together, or when.
+One task cuts the image into patches. Then come the stages: the embedding, two for each layer, and the merger. A stage
+has one task for each block of patches. The blocks depend on the image's shape alone, so no bit depends on which tasks
+run together, or when.
 """
 
 from collections import deque
@@ -89,7 +89,7 @@ def _list_stages(tower: VisionTower, activations: "_Activations") -> Iterator[_S
     """Yields the stages one by one, so that a GPU need not wait for the whole list."""
     num_patches = len(activations.residual)
     size = tower.hidden_size
-    yield _Stage(deque([activations.lay_out]), num_patches * size)
+    yield _Stage(deque([activations.patchify]), num_patches * size)
 
     block_size = min(num_patches, _block_size(tower))
     blocks = [slice(start, start + block_size) for start in range(0, num_patches, block_size)]
@@ -119,7 +119,7 @@ def _normalization(mean: tuple[float, ...], std: tuple[float, ...], device: torc
 
 
 class _Activations:
-    """Holds what lasts from one stage to the next. Each public method is a task. One with a block writes only that."""
+    """Holds what lasts from one stage to the next. Each public method is a task, and writes only its block."""
 
     def __init__(self, tower: VisionTower, pixels: Pixels) -> None:
         self._tower = tower
@@ -143,15 +143,16 @@ class _Activations:
         )
         self._attention = tower.ops.new_vision_attention(num_patches, tower.num_heads, tower.head_dim, tower.gemm_dtype)
 
-    def lay_out(self) -> None:
-        """Lists the whole image's pixels and positions, patch by patch."""
+    def patchify(self) -> None:
+        """Cuts the whole image into patches, and computes their position embeddings and RoPE's cosines and sines."""
         tower = self._tower
         patch_size = tower.patch_size
         cropped = self._image[: self._num_rows * patch_size, : self._num_columns * patch_size]
-        self._list_by_token(self._patches, cropped.unfold(0, patch_size, patch_size).unfold(1, patch_size, patch_size))
-        self._list_by_token(self.residual, tower.embed_positions(self._num_rows, self._num_columns))
+        patch_grid = cropped.unfold(0, patch_size, patch_size).unfold(1, patch_size, patch_size)
+        self._copy_in_token_order(self._patches, patch_grid)
+        self._copy_in_token_order(self.residual, tower.embed_positions(self._num_rows, self._num_columns))
         if tower.rope:
-            self._list_by_token(self._cos_sin, tower.rope.cos_sin(self._num_rows, self._num_columns))
+            self._copy_in_token_order(self._cos_sin, tower.rope.cos_sin(self._num_rows, self._num_columns))
 
     def embed(self, block: slice) -> None:
         frames = self._patches[block, :, None].expand(-1, -1, self._tower.num_frames, -1, -1)
@@ -173,7 +174,7 @@ class _Activations:
         first = block.start // self._tower.patches_per_token
         self.embeddings[first : first + len(tokens)] = tokens
 
-    def _list_by_token(self, out: Tensor, grid: Tensor) -> None:
+    def _copy_in_token_order(self, out: Tensor, grid: Tensor) -> None:
         """Copies [rows, columns, ...] to [patches, ...], in the tower's order of patches."""
         merge_size = self._tower.merge_size
         squares = grid.view(self._num_rows // merge_size, merge_size, -1, merge_size, *grid.shape[2:]).transpose(1, 2)

@@ -60,7 +60,7 @@ class AxialRope:
         axis_dim = head_dim // 2
         exponents = torch.arange(0, axis_dim, 2, dtype=torch.float32) / axis_dim
         self._inv_freq = (1.0 / parameters.get_float("rope_theta", 1e4) ** exponents).to(device)
-        self._table = self._tabulate(0)  # it grows with the longest side that has come
+        self._table = self._tabulate(0)  # cosines and sines, for the longest side of any image so far
 
     def cos_sin(self, num_rows: int, num_columns: int) -> Tensor:
         """Returns float32 [rows, columns, 2, head_dim / 2] for an image with that many patches."""

@@ -23,7 +23,7 @@ class VisionTower(ABC):
     family: Literal["qwen3_5", "glm4v", "idefics3"]
     layers: list[VisionLayer]
     rope: AxialRope | None = None
-    num_frames = 1  # a tower that also takes video sees an image in each frame of a patch
+    num_frames = 1  # the temporal patch size; a still image is repeated in each frame
     tile_size: int | None = None  # the side in pixels of the only shape that it takes, if there is just one
 
     def __init__(self, config: ModelConfig, loader: TowerLoader, *, num_heads: int, merge_size: int) -> None:
