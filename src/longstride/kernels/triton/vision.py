@@ -16,6 +16,7 @@ from longstride.kernels.triton.rms_norm import inverse_rms
 
 # cuDNN is left out, because it compiles a kernel for each new shape of image.
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_PATCH_GROUP = 4  # neighbouring threads take the same chunk of this many patches, so their stores lie together
 
 
 class TritonVisionOps(TritonBase, MultimodalOps):
@@ -50,7 +51,10 @@ class TritonVisionOps(TritonBase, MultimodalOps):
 
 
 class TritonVisionAttention(TorchVisionAttention):
-    """Stores a head in tiles of [head_dim / 8, tile_patches, 8]. With one patch in each, that is the plain layout."""
+    """Stores a head in tiles of [head_dim / 8, tile_patches, 8]. With one patch in each, that is the plain layout.
+
+    Queries and keys have their dimensions in another order, which no score depends on: RoPE's pairs share a chunk of 8.
+    """
 
     tile_patches = 1
 
@@ -71,12 +75,12 @@ class TritonVisionAttention(TorchVisionAttention):
     def store(self, block: slice, projected: Tensor, cos_sin: Tensor | None) -> None:
         _, num_heads, patches_per_head, head_dim = self._qkv.shape
         num_patches = len(projected)
-        vector_size = math.gcd(head_dim // 2, 4)
-        num_vectors = num_patches * (head_dim // 2 // vector_size)
-        block_vectors = self.gpu.block_size(256, interpreted=4096)
+        chunk_size = math.gcd(head_dim, 8)
+        num_padded = num_patches + -num_patches % _PATCH_GROUP
+        block_chunks = self.gpu.block_size(256, interpreted=4096)
         self.gpu.launch(
             vision_split_qkv_kernel,
-            (3 * num_heads, triton.cdiv(num_vectors, block_vectors)),
+            (num_heads, triton.cdiv(num_padded * head_dim // chunk_size, block_chunks)),
             projected_ptr=projected,
             cos_sin_ptr=cos_sin,
             qkv_ptr=self._qkv,
@@ -87,8 +91,9 @@ class TritonVisionAttention(TorchVisionAttention):
             NUM_HEADS=num_heads,
             HEAD_DIM=head_dim,
             TILE_PATCHES=self.tile_patches,
-            VECTOR_SIZE=vector_size,
-            BLOCK_VECTORS=block_vectors,
+            PATCH_GROUP=_PATCH_GROUP,
+            CHUNK_SIZE=chunk_size,
+            BLOCK_CHUNKS=block_chunks,
             num_warps=8,
         )
 
@@ -140,51 +145,48 @@ def vision_split_qkv_kernel(
     NUM_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TILE_PATCHES: tl.constexpr,
-    VECTOR_SIZE: tl.constexpr,
-    BLOCK_VECTORS: tl.constexpr,
+    PATCH_GROUP: tl.constexpr,
+    CHUNK_SIZE: tl.constexpr,
+    BLOCK_CHUNKS: tl.constexpr,
 ):
-    """Moves a part of one head. The heads of the queries, the keys and the values are numbered in turn.
-
-    A vector is up to 4 neighbouring dimensions of a head's first half. RoPE pairs them with those of the second.
-    """
+    """Moves some chunks of one head's queries, keys and values. A thread stores a whole chunk at once."""
     pdl_begin()
+    NUM_CHUNKS: tl.constexpr = HEAD_DIM // CHUNK_SIZE
     HALF: tl.constexpr = HEAD_DIM // 2
-    VECTORS_PER_PATCH: tl.constexpr = HALF // VECTOR_SIZE
+    HALF_CHUNK: tl.constexpr = CHUNK_SIZE // 2
     head = tl.program_id(0).to(tl.int64)
-    vector = tl.program_id(1) * BLOCK_VECTORS + tl.arange(0, BLOCK_VECTORS)[:, None]
-    patch = vector // VECTORS_PER_PATCH
-    vector_start = vector % VECTORS_PER_PATCH * VECTOR_SIZE
-    in_vector = tl.arange(0, VECTOR_SIZE)[None, :]
+    index = tl.program_id(1) * BLOCK_CHUNKS + tl.arange(0, BLOCK_CHUNKS)[:, None]
+    patch = index // (NUM_CHUNKS * PATCH_GROUP) * PATCH_GROUP + index % PATCH_GROUP
+    chunk = index // PATCH_GROUP % NUM_CHUNKS
     mask = patch < num_patches
 
-    source_ptrs = projected_ptr + head * HEAD_DIM + (patch * 3 * NUM_HEADS * HEAD_DIM + vector_start + in_vector)
-    first = to_float32(tl.load(source_ptrs, mask, 0.0))
-    second = to_float32(tl.load(source_ptrs + HALF, mask, 0.0))
+    first_dims = chunk * HALF_CHUNK + tl.arange(0, HALF_CHUNK)[None, :]
+    in_chunk = tl.arange(0, CHUNK_SIZE)[None, :]
+    q_ptrs = projected_ptr + head * HEAD_DIM + patch * 3 * NUM_HEADS * HEAD_DIM
+    k_ptrs = q_ptrs + NUM_HEADS * HEAD_DIM
+    v_ptrs = k_ptrs + NUM_HEADS * HEAD_DIM
+    cos = 1.0
+    sin = 0.0
     if cos_sin_ptr is not None:
-        is_rotated = mask & (head < 2 * NUM_HEADS)
-        cos_ptrs = cos_sin_ptr + (patch * HEAD_DIM + vector_start + in_vector)
-        cos = tl.load(cos_ptrs, is_rotated, 1.0)
-        sin = tl.load(cos_ptrs + HALF, is_rotated, 0.0)
-        rotated_first = first * cos - second * sin
-        second = second * cos + first * sin
-        first = rotated_first
+        cos = tl.load(cos_sin_ptr + patch * HEAD_DIM + first_dims, mask)
+        sin = tl.load(cos_sin_ptr + patch * HEAD_DIM + HALF + first_dims, mask)
+    q = _load_rotated(q_ptrs + first_dims, cos, sin, mask, HALF) * QUERY_SCALE
+    k = _load_rotated(k_ptrs + first_dims, cos, sin, mask, HALF)
+    v = tl.load(v_ptrs + chunk * CHUNK_SIZE + in_chunk, mask)
 
-    scale = tl.where(head < NUM_HEADS, QUERY_SCALE, 1.0)
-    first *= scale
-    second *= scale
-
-    head_ptrs = qkv_ptr + head * patches_per_head * HEAD_DIM + in_vector
     patch += first_patch
-    store_rounded(head_ptrs + _offsets_in_head(patch, vector_start, HEAD_DIM, TILE_PATCHES), first, mask)
-    store_rounded(head_ptrs + _offsets_in_head(patch, HALF + vector_start, HEAD_DIM, TILE_PATCHES), second, mask)
+    in_tile = patch % TILE_PATCHES
+    chunk_in_head = (patch - in_tile) * NUM_CHUNKS + chunk * TILE_PATCHES + in_tile
+    out_ptrs = qkv_ptr + chunk_in_head * CHUNK_SIZE + in_chunk
+    head_stride = patches_per_head.to(tl.int64) * HEAD_DIM
+    store_rounded(out_ptrs + head * head_stride, q, mask)
+    store_rounded(out_ptrs + (NUM_HEADS + head) * head_stride, k, mask)
+    tl.store(out_ptrs + (2 * NUM_HEADS + head) * head_stride, v, mask)
 
 
 @triton.jit
-def _offsets_in_head(patch, dimension, HEAD_DIM: tl.constexpr, TILE_PATCHES: tl.constexpr):
-    """Returns the offset of a patch's dimension among the tiles of its head."""
-    offsets = patch * HEAD_DIM + dimension
-    if TILE_PATCHES > 1:  # then heads are multiples of 8 wide, so a vector of 4 lies together
-        in_tile = patch % TILE_PATCHES
-        offsets = (patch - in_tile) * HEAD_DIM + (dimension // 8 * TILE_PATCHES + in_tile) * 8 + dimension % 8
-        offsets = tl.multiple_of(offsets, (4, 4))
-    return offsets
+def _load_rotated(first_ptrs, cos, sin, mask, HALF: tl.constexpr):
+    """Applies RoPE to dimensions of a head's first half and their partners in the second. Returns them interleaved."""
+    first = to_float32(tl.load(first_ptrs, mask))
+    second = to_float32(tl.load(first_ptrs + HALF, mask))
+    return tl.interleave(first * cos - second * sin, second * cos + first * sin)
