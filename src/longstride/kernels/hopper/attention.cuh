@@ -52,7 +52,7 @@ struct OnlineSoftmax {
       float page_max = fmaxf(scores[2 * h], scores[2 * h + 1]);
       UNROLL
       for (int i = 4 + 2 * h; i < PAGE_SIZE / 2; i += 4) page_max = fmaxf(page_max, fmaxf(scores[i], scores[i + 1]));
-      page_max = max_over_quad(page_max);
+      page_max = max_over_lanes<4>(page_max);
       float new_max = fmaxf(running_max[h], page_max * scale_log2);
       corrections[h] = fast_exp2(running_max[h] - new_max);
       running_max[h] = new_max;

@@ -42,8 +42,11 @@ DEVICE float sum_over_lanes(float value) {
   return value;
 }
 
-// Returns the maximum over the four lanes that hold a row of an MMA's result.
-DEVICE float max_over_quad(float value) {
-  value = fmaxf(value, __shfl_xor_sync(~0u, value, 1));
-  return fmaxf(value, __shfl_xor_sync(~0u, value, 2));
+template <int NUM_LANES>
+DEVICE float max_over_lanes(float value) {
+  UNROLL
+  for (int distance = NUM_LANES / 2; distance > 0; distance /= 2) {
+    value = fmaxf(value, __shfl_xor_sync(~0u, value, distance));
+  }
+  return value;
 }

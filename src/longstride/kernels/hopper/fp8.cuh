@@ -1,17 +1,13 @@
 // Rounds a group of activations to FP8 (e4m3), with the scale that takes its largest magnitude to the format's.
 #pragma once
-#include "ptx.cuh"
+#include "eight.cuh"
 
 class Fp8Rounder {
  public:
   // NUM_LANES consecutive lanes hold the group, and each gives the largest magnitude of its part.
   template <int NUM_LANES>
   static DEVICE Fp8Rounder of_group(float absmax) {
-    UNROLL
-    for (int distance = NUM_LANES / 2; distance > 0; distance /= 2) {
-      absmax = fmaxf(absmax, __shfl_xor_sync(~0u, absmax, distance));
-    }
-    return Fp8Rounder(fmaxf(absmax, 1e-30f) / E4M3_MAX);
+    return Fp8Rounder(fmaxf(max_over_lanes<NUM_LANES>(absmax), 1e-30f) / E4M3_MAX);
   }
 
   DEVICE float scale() const { return scale_; }

@@ -47,10 +47,7 @@ DEVICE float weigh_splits(float (&weights)[SPLITS_PER_LANE], const float* split_
     lses[i] = index < splits.count ? split_lse[splits[index]] : NEGATIVE_INFINITY;
     max_lse = fmaxf(max_lse, lses[i]);
   }
-  UNROLL
-  for (int distance = WARP_SIZE / 2; distance > 0; distance /= 2) {
-    max_lse = fmaxf(max_lse, __shfl_xor_sync(~0u, max_lse, distance));
-  }
+  max_lse = max_over_lanes<WARP_SIZE>(max_lse);
 
   float sum = 0;
   UNROLL

@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS) KERNEL_NAME(const Rout
   Choice choice = choose_experts(args.logits, token);
 
   if (token == 0) {
-    for (int index = lane; index < 2 + NUM_EXPERTS; index += WARP_SIZE) args.counters[index] = 0;
+    for (int index = lane; index < NUM_COUNTERS; index += WARP_SIZE) args.counters[index] = 0;
   }
   int* pairs = args.expert_pairs + i64(token) * NUM_EXPERTS;
   for (int expert = lane; expert < NUM_EXPERTS; expert += WARP_SIZE) pairs[expert] = -1;

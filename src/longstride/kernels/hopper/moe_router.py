@@ -125,10 +125,11 @@ def route(gpu: Gpu, partial_logits: Tensor, moe: MoEWeights, num_tokens: Tensor)
     """Does what Triton's `route` does, with the bits of the kernels that choose their own experts."""
     num_splits, max_tokens, _ = partial_logits.shape
     routing = Routing.empty(moe, max_tokens, partial_logits.device)
+    constants = routing_constants(moe, num_splits) | {"NUM_COUNTERS": len(routing.counters)}
     spec = KernelSpec(
         name="moe_route_hopper_kernel",
         file="moe_route.cu",
-        constants=tuple(routing_constants(moe, num_splits).items()),
+        constants=tuple(constants.items()),
         wgmmas=(),
         num_threads=WARP_SIZE,
         shared_bytes=0,

@@ -97,7 +97,7 @@ struct LazySoftmax {
     UNROLL
     for (int h = 0; h < 2; ++h) {
       float maximum = find_maximum(scores, h);
-      shift[h] = max_over_quad(tile_sum[h]) > MAX_TILE_SUM ? maximum : 0.0f;
+      shift[h] = max_over_lanes<4>(tile_sum[h]) > MAX_TILE_SUM ? maximum : 0.0f;
       float correction = fast_exp2(-shift[h]);
       reference[h] += shift[h];
       running_sum[h] *= correction;
@@ -127,7 +127,7 @@ struct LazySoftmax {
     float maximum = NEGATIVE_INFINITY;
     UNROLL
     for (int i = 2 * h; i < TILE_PATCHES / 2; i += 4) maximum = fmaxf(maximum, fmaxf(scores[i], scores[i + 1]));
-    return max_over_quad(maximum);
+    return max_over_lanes<4>(maximum);
   }
 };
 

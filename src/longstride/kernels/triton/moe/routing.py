@@ -43,7 +43,7 @@ class Routing(NamedTuple):
     topk_weights: Tensor  # float32 [pairs]
     shared_weights: Tensor | None  # float32 [tokens]: the shared expert's weight
     expert_pairs: Tensor  # int32 [tokens, experts]: a column lists one expert's pairs in order, without padding tokens'
-    counters: Tensor  # int32 [2 + experts]: zeros, for a kernel that keeps track of its tiles
+    counters: Tensor  # int32 zeros, for the `Counters` of hopper/moe_tiles.cuh
     expert_counts: Tensor | None  # the lists' lengths; without them a pair stays in its token's row, and gaps are -1
 
     @classmethod
@@ -88,6 +88,7 @@ def route(gpu: Gpu, logits: Tensor, moe: MoEWeights, num_tokens: Tensor, token_i
         NUM_EXPERTS=num_experts,
         FIRST_HELD=moe.held_experts.start,
         NUM_HELD=len(moe.held_experts),
+        NUM_COUNTERS=len(routing.counters),
         TOP_K=router.top_k,
         RENORMALIZE=router.renormalize,
         SCORING=router.scoring.value,
@@ -143,6 +144,7 @@ def moe_route_kernel(
     NUM_EXPERTS: tl.constexpr,
     FIRST_HELD: tl.constexpr,  # these two say which experts the weights hold
     NUM_HELD: tl.constexpr,
+    NUM_COUNTERS: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     SCORING: tl.constexpr,  # the value of a `Scoring`
@@ -200,7 +202,7 @@ def moe_route_kernel(
         tl.store(shared_weights_ptr + offs_m, sigmoid(shared_logit) if HAS_SHARED_GATE else 1.0, mask_m)
     if tl.program_id(0) == 0:
         offs_counter = tl.arange(0, 4 * BLOCK_E)
-        tl.store(counters_ptr + offs_counter, 0, offs_counter < 2 + NUM_HELD)
+        tl.store(counters_ptr + offs_counter, 0, offs_counter < NUM_COUNTERS)
 
 
 @device_function
