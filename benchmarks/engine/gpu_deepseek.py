@@ -21,14 +21,12 @@ from longstride.bench.step import moe_layers
 from longstride.engine.engine import Engine
 from longstride.engine.kv_cache_manager import PrefixHit
 
-NUM_PREFILL_STEPS = 2
-
 
 class Sizes(NamedTuple):
     batch_sizes: tuple[int, ...]
     context_lengths: tuple[int, ...]
     tail_length: int  # a request that is to decode computes at least this much of its prompt
-    chunk_size: int | None
+    chunk_size: int
     num_steps: int
     num_profiled_steps: int
 
@@ -37,7 +35,7 @@ FULL_SIZES = Sizes(
     batch_sizes=(1, 16),
     context_lengths=(4096, 131_072),
     tail_length=64,
-    chunk_size=None,
+    chunk_size=4096,
     num_steps=64,
     num_profiled_steps=4,
 )
@@ -117,14 +115,11 @@ def print_decode(testbed: Testbed, driver: Driver, sizes: Sizes) -> Shares:
 
 
 def print_prefill(testbed: Testbed, driver: Driver, sizes: Sizes) -> None:
-    chunk_size = driver.engine.capacity.max_batch_tokens
-    tail_length = NUM_PREFILL_STEPS * chunk_size
-
-    print_header(f"A prompt's last {tail_length:,} tokens of", "Tokens/s")
+    print_header(f"A prompt's last {sizes.chunk_size:,} tokens of", "Tokens/s")
     for context_length in sizes.context_lengths:
-        with skipping_prefill(driver, 1, context_length, tail_length):
-            seconds = testbed.time_calls(driver.step, NUM_PREFILL_STEPS)
-        print_row(f"{context_length:,}", f"{chunk_size / seconds:,.0f}")
+        with skipping_prefill(driver, 1, context_length, sizes.chunk_size):
+            seconds = testbed.time_calls(driver.step, 1)
+        print_row(f"{context_length:,}", f"{sizes.chunk_size / seconds:,.0f}")
 
 
 def print_profiles(testbed: Testbed, driver: Driver, sizes: Sizes) -> None:
@@ -139,7 +134,7 @@ def print_profiles(testbed: Testbed, driver: Driver, sizes: Sizes) -> None:
     for batch_size in sizes.batch_sizes:
         profile_decode(batch_size, longest)
 
-    chunk_size = driver.engine.capacity.max_batch_tokens
+    chunk_size = sizes.chunk_size
     with skipping_prefill(driver, 1, longest, chunk_size):
         print_profile(testbed, f"A prompt's last {chunk_size:,} of {longest:,} tokens", driver.step, num_steps=1)
 
