@@ -43,6 +43,18 @@ def test_transfers_queue_in_order_behind_a_busy_gpu():
         assert wait().tolist() == [step] * 5
 
 
+@pytest.mark.parametrize("num_rows", [1, 1087])
+def test_an_upload_that_was_started_lands_when_it_is_finished(num_rows):
+    kernels = shared_kernels("triton")
+    target = torch.zeros(num_rows, 1920, 3, dtype=torch.uint8, device=kernels.device)
+    values = np.frombuffer(np.random.default_rng(0).bytes(target.numel()), np.uint8).reshape(target.shape)
+
+    finish = kernels.start_upload(target, values)
+    assert not target.any()
+    finish()
+    assert np.array_equal(target.cpu(), values)
+
+
 @pytest.mark.parametrize("splits_graph", [False, True])
 def test_a_branch_follows_earlier_ops_and_keeps_its_inputs_until_it_is_joined(splits_graph):
     kernels = new_kernels("triton")

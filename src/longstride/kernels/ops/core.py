@@ -85,6 +85,10 @@ class Kernels(ABC):
         """Copies `values` into a contiguous tensor, after the steps already launched but without waiting for them."""
         target.numpy()[...] = values
 
+    def start_upload(self, target: Tensor, values: NDArray[np.generic]) -> Callable[[], None]:
+        """Prepares the `upload` of a large array beside the caller's other work. Call the result once to finish it."""
+        return lambda: self.upload(target, values)
+
     def download(self, source: Tensor) -> Callable[[], NDArray[np.int32]]:
         """Starts to copy what the steps already launched leave in `source`. Call the result once to wait for it."""
         values = source.numpy().copy()

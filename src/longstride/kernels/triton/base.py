@@ -75,6 +75,11 @@ class TritonBase(Kernels, SupportsHostExperts):
         else:
             self._transfers.upload(target, values)
 
+    def start_upload(self, target: Tensor, values: NDArray[np.generic]) -> Callable[[], None]:
+        if self._transfers is None:
+            return super().start_upload(target, values)
+        return self._transfers.start_upload(target, values)
+
     def download(self, source: Tensor) -> Callable[[], NDArray[np.int32]]:
         if self._transfers is None:
             return super().download(source)

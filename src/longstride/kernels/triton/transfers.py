@@ -1,6 +1,7 @@
 """Copies arrays between the host and the GPU, in stream order and without blocking the host."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from longstride.platform.gpus import GpuPlatform
 
 _MAX_POOLED_SHAPES = 64
+_NUM_COPY_THREADS = 2
 
 
 class _StagingBuffer(NamedTuple):
@@ -23,7 +25,7 @@ class _StagingBuffer(NamedTuple):
 
 
 class AsyncTransfers:
-    """Implements `Kernels.upload` and `Kernels.download` on a GPU."""
+    """Implements `upload`, `start_upload` and `download` on a GPU."""
 
     def __init__(self, platform: GpuPlatform, device: torch.device) -> None:
         self._platform = platform
@@ -31,6 +33,7 @@ class AsyncTransfers:
         # Making a staging buffer takes longer than using it, most of all once experts have emptied the host's caches.
         # So free ones are pooled, for the shapes that were downloaded most recently.
         self._pool_for: Callable[[torch.Size], list[_StagingBuffer]] = lru_cache(_MAX_POOLED_SHAPES)(lambda shape: [])
+        self._copy_threads = ThreadPoolExecutor(_NUM_COPY_THREADS, thread_name_prefix="longstride-upload")
 
     def upload(self, target: Tensor, values: NDArray[np.generic]) -> None:
         if values.nbytes <= self._platform.max_async_copy_bytes:
@@ -39,6 +42,17 @@ class AsyncTransfers:
             staged = torch.empty(target.shape, dtype=target.dtype, pin_memory=True)
             staged.numpy()[...] = values
         target.copy_(staged, non_blocking=True)
+
+    def start_upload(self, target: Tensor, values: NDArray[np.generic]) -> Callable[[], None]:
+        staged = torch.empty(target.shape, dtype=target.dtype, pin_memory=True)
+        staged_parts = np.array_split(staged.numpy(), _NUM_COPY_THREADS)
+        copies = self._copy_threads.map(np.copyto, staged_parts, np.array_split(values, _NUM_COPY_THREADS))
+
+        def finish() -> None:
+            list(copies)  # waits for the threads
+            target.copy_(staged, non_blocking=True)
+
+        return finish
 
     def download(self, source: Tensor) -> Callable[[], NDArray[np.int32]]:
         pool = self._pool_for(source.shape)

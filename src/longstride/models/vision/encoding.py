@@ -129,7 +129,7 @@ class _Activations:
         self._num_columns = width // tower.token_size * tower.merge_size
 
         self._image = torch.empty(pixels.values.shape, dtype=torch.uint8, device=device)
-        tower.ops.upload(self._image, pixels.values)
+        self._finish_upload = tower.ops.start_upload(self._image, pixels.values)
         self._scale, self._shift = _normalization(pixels.mean, pixels.std, device)
 
         num_patches = self._num_rows * self._num_columns
@@ -144,15 +144,17 @@ class _Activations:
         self._attention = tower.ops.new_vision_attention(num_patches, tower.num_heads, tower.head_dim, tower.gemm_dtype)
 
     def patchify(self) -> None:
-        """Cuts the whole image into patches, and computes their position embeddings and RoPE's cosines and sines."""
+        """Computes the position embeddings and RoPE's cosines and sines, and cuts the whole image into patches."""
         tower = self._tower
-        patch_size = tower.patch_size
-        cropped = self._image[: self._num_rows * patch_size, : self._num_columns * patch_size]
-        patch_grid = cropped.unfold(0, patch_size, patch_size).unfold(1, patch_size, patch_size)
-        self._copy_in_token_order(self._patches, patch_grid)
         self._copy_in_token_order(self.residual, tower.embed_positions(self._num_rows, self._num_columns))
         if tower.rope:
             self._copy_in_token_order(self._cos_sin, tower.rope.cos_sin(self._num_rows, self._num_columns))
+
+        patch_size = tower.patch_size
+        cropped = self._image[: self._num_rows * patch_size, : self._num_columns * patch_size]
+        patch_grid = cropped.unfold(0, patch_size, patch_size).unfold(1, patch_size, patch_size)
+        self._finish_upload()
+        self._copy_in_token_order(self._patches, patch_grid)
 
     def embed(self, block: slice) -> None:
         frames = self._patches[block, :, None].expand(-1, -1, self._tower.num_frames, -1, -1)
