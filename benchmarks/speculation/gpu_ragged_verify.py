@@ -24,24 +24,26 @@ IS_ADAPTIVE_BY_LABEL = {"full width": False, "ragged, learning": True, "ragged":
 class Sizes(NamedTuple):
     batch_sizes: tuple[int, ...]
     prompt_length: int
-    output_length: int
+    min_output_length: int
+    min_output_tokens: int  # of all requests together, so that luck in the acceptance evens out
 
 
-FULL_SIZES = Sizes(batch_sizes=(1, 16, 64), prompt_length=256, output_length=256)
-TRIAL_SIZES = Sizes(batch_sizes=(1,), prompt_length=4, output_length=16)
+FULL_SIZES = Sizes(batch_sizes=(1, 16, 64), prompt_length=256, min_output_length=256, min_output_tokens=4096)
+TRIAL_SIZES = Sizes(batch_sizes=(1,), prompt_length=4, min_output_length=16, min_output_tokens=16)
 
 
 def print_rows(driver: Driver, drafter: Drafter, costs: CostModel, batch_size: int, sizes: Sizes) -> None:
     engine = driver.engine
+    output_length = max(sizes.min_output_length, sizes.min_output_tokens // batch_size)
     engine.scheduler.speculator = None  # a second engine would not fit
-    plain = driver.generate(batch_size, sizes.prompt_length, sizes.output_length)
+    plain = driver.generate(batch_size, sizes.prompt_length, output_length)
     print_row(batch_size, "none", 0, 1, f"{plain.tokens_per_second:,.0f}", 1, "")
 
     with random_acceptance(drafter, KnownOutputs(plain.sequences), MIN_CONFIDENCE, MAX_CONFIDENCE):
         for label, is_adaptive in IS_ADAPTIVE_BY_LABEL.items():
             reset_policy(engine, drafter, adaptive=is_adaptive, costs=costs)
             num_earlier_drafts = engine.stats().num_draft_tokens
-            generation = driver.generate(batch_size, sizes.prompt_length, sizes.output_length)
+            generation = driver.generate(batch_size, sizes.prompt_length, output_length)
 
             stats = engine.stats()
             drafts_per_round = (stats.num_draft_tokens - num_earlier_drafts) / stats.num_spec_rounds
@@ -59,7 +61,7 @@ def print_rows(driver: Driver, drafter: Drafter, costs: CostModel, batch_size: i
 def run(testbed: Testbed) -> Shares:
     testbed.announce("Ragged against full-width verify")
     sizes = TRIAL_SIZES if testbed.is_trial else FULL_SIZES
-    max_model_len = sizes.prompt_length + sizes.output_length
+    max_model_len = sizes.prompt_length + sizes.min_output_tokens
     engine = new_deepseek_engine(testbed, "DSPARK", max_requests=max(sizes.batch_sizes), max_model_len=max_model_len)
     drafter = drafter_of(engine)
     print(f"Simulated acceptance: each proposal's confidence is uniform from {MIN_CONFIDENCE} to {MAX_CONFIDENCE}")
