@@ -25,16 +25,16 @@ class Sizes(NamedTuple):
     batch_sizes: tuple[int, ...]
     prompt_length: int
     min_output_length: int
-    min_output_tokens: int  # of all requests together, so that luck in the acceptance evens out
+    min_total_output: int  # tokens of all requests together, so that luck in the acceptance evens out
 
 
-FULL_SIZES = Sizes(batch_sizes=(1, 16, 64), prompt_length=256, min_output_length=256, min_output_tokens=4096)
-TRIAL_SIZES = Sizes(batch_sizes=(1,), prompt_length=4, min_output_length=16, min_output_tokens=16)
+FULL_SIZES = Sizes(batch_sizes=(1, 16, 64), prompt_length=256, min_output_length=256, min_total_output=4096)
+TRIAL_SIZES = Sizes(batch_sizes=(1,), prompt_length=4, min_output_length=16, min_total_output=16)
 
 
 def print_rows(driver: Driver, drafter: Drafter, costs: CostModel, batch_size: int, sizes: Sizes) -> None:
     engine = driver.engine
-    output_length = max(sizes.min_output_length, sizes.min_output_tokens // batch_size)
+    output_length = max(sizes.min_output_length, sizes.min_total_output // batch_size)
     engine.scheduler.speculator = None  # a second engine would not fit
     plain = driver.generate(batch_size, sizes.prompt_length, output_length)
     print_row(batch_size, "none", 0, 1, f"{plain.tokens_per_second:,.0f}", 1, "")
@@ -61,7 +61,7 @@ def print_rows(driver: Driver, drafter: Drafter, costs: CostModel, batch_size: i
 def run(testbed: Testbed) -> Shares:
     testbed.announce("Ragged against full-width verify")
     sizes = TRIAL_SIZES if testbed.is_trial else FULL_SIZES
-    max_model_len = sizes.prompt_length + sizes.min_output_tokens
+    max_model_len = sizes.prompt_length + sizes.min_total_output
     engine = new_deepseek_engine(testbed, "DSPARK", max_requests=max(sizes.batch_sizes), max_model_len=max_model_len)
     drafter = drafter_of(engine)
     print(f"Simulated acceptance: each proposal's confidence is uniform from {MIN_CONFIDENCE} to {MAX_CONFIDENCE}")
