@@ -25,7 +25,7 @@ class Sizes(NamedTuple):
     batch_sizes: tuple[int, ...]
     prompt_length: int
     min_output_length: int
-    min_total_output: int  # tokens of all requests together, so that luck in the acceptance evens out
+    min_total_output: int  # tokens of all requests together; fewer make the simulated acceptance noisy
 
 
 FULL_SIZES = Sizes(batch_sizes=(1, 16, 64), prompt_length=256, min_output_length=256, min_total_output=4096)

@@ -42,6 +42,7 @@ DEVICE float sum_over_lanes(float value) {
   return value;
 }
 
+// Takes the maximum over each NUM_LANES consecutive lanes.
 template <int NUM_LANES>
 DEVICE float max_over_lanes(float value) {
   UNROLL

@@ -86,7 +86,10 @@ class Kernels(ABC):
         target.numpy()[...] = values
 
     def start_upload(self, target: Tensor, values: NDArray[np.generic]) -> Callable[[], None]:
-        """Prepares the `upload` of a large array beside the caller's other work. Call the result once to finish it."""
+        """Starts an `upload` whose host-side copy may run in the background. Call the result once to finish it.
+
+        Until then, `values` must not change and `target` keeps its old contents.
+        """
         return lambda: self.upload(target, values)
 
     def download(self, source: Tensor) -> Callable[[], NDArray[np.int32]]:

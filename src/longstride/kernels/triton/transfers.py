@@ -13,7 +13,7 @@ from torch import Tensor
 from longstride.platform.gpus import GpuPlatform
 
 _MAX_POOLED_SHAPES = 64
-_NUM_COPY_THREADS = 3  # with fewer, a screenshot's copy outlasts the launches beside it
+_NUM_COPY_THREADS = 3  # for `start_upload`; with fewer, the tower waits for a screenshot's copy to pinned memory
 
 
 class _StagingBuffer(NamedTuple):

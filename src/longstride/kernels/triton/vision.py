@@ -16,7 +16,7 @@ from longstride.kernels.triton.rms_norm import inverse_rms
 
 # cuDNN is left out, because it compiles a kernel for each new shape of image.
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_PATCH_GROUP = 4  # neighbouring threads take the same chunk of this many patches, so their stores lie together
+_PATCH_GROUP = 4  # neighbouring threads take the same chunk of this many patches, so that their stores coalesce
 
 
 class TritonVisionOps(TritonBase, MultimodalOps):
@@ -53,7 +53,7 @@ class TritonVisionOps(TritonBase, MultimodalOps):
 class TritonVisionAttention(TorchVisionAttention):
     """Stores a head in tiles of [head_dim / 8, tile_patches, 8]. With one patch in each, that is the plain layout.
 
-    Queries and keys have their dimensions in another order, which no score depends on: RoPE's pairs share a chunk of 8.
+    Queries and keys are stored with each RoPE pair side by side. Both are permuted alike, so their dot products hold.
     """
 
     tile_patches = 1
@@ -149,7 +149,10 @@ def vision_split_qkv_kernel(
     CHUNK_SIZE: tl.constexpr,
     BLOCK_CHUNKS: tl.constexpr,
 ):
-    """Moves some chunks of one head's queries, keys and values. A thread stores a whole chunk at once."""
+    """Copies a part of one head's queries, keys and values into tiles, and applies RoPE to the queries and keys.
+
+    A chunk is up to 8 stored dimensions of one patch, which a thread writes with one vector store.
+    """
     pdl_begin()
     NUM_CHUNKS: tl.constexpr = HEAD_DIM // CHUNK_SIZE
     HALF: tl.constexpr = HEAD_DIM // 2
